@@ -1,0 +1,1 @@
+"""What only the schema owner does: create, migrate, back up and distribute the database."""
