@@ -1,0 +1,1 @@
+"""Checking the books against themselves and against Stripe."""

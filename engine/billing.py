@@ -1,0 +1,128 @@
+"""The engine as a library: debit, hold and release, each in a transaction of its own."""
+
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import datetime
+from typing import Any, TypeAlias, cast
+
+import msgspec
+
+from engine import work
+from engine.commitments import UnpaidTurn
+from engine.db import Database, Tx
+from engine.debit import debit
+from engine.errors import Invalid, Problem, Unavailable
+from engine.guard import guard
+from engine.outcomes import DebitOutcome, GuardOutcome, Locked, Outcome, Refused
+from engine.periods import utcnow
+from engine.pricing.book import PriceBook
+from engine.tenants import Directory, Tenant, no_such_tenant
+from engine.wallets import standing
+from engine.work import HoldRequest, Release, Report
+
+Item: TypeAlias = Report | HoldRequest | Release
+Parser: TypeAlias = Callable[[bytes, datetime], Item]
+
+log = logging.getLogger(__name__)
+
+
+class Billing:
+    """Safe to share between threads. Requests are the mappings that the HTTP API takes as JSON."""
+
+    def __init__(self, database: Database | str, clock: Callable[[], datetime] = utcnow) -> None:
+        self.database = Database(database) if isinstance(database, str) else database
+        self.clock = clock
+        self._prices = PriceBook()
+        self._tenants = Directory()
+
+    def debit(self, reports: Iterable[Mapping[str, Any]]) -> list[DebitOutcome]:
+        """Charge turns and meter events (those with an `event_type`), in order."""
+        requests = [
+            (work.parse_event if "event_type" in r else work.parse_turn, r) for r in reports
+        ]
+        return cast(list[DebitOutcome], self._request(requests))
+
+    def hold(self, request: Mapping[str, Any]) -> GuardOutcome:
+        return cast(GuardOutcome, self._request([(work.parse_hold, request)])[0])
+
+    def release(self, request: Mapping[str, Any]) -> GuardOutcome:
+        return cast(GuardOutcome, self._request([(work.parse_release, request)])[0])
+
+    def _request(self, requests: Sequence[tuple[Parser, Mapping[str, Any]]]) -> list[Outcome]:
+        parsed: list[Item | Refused] = []
+        now = self.clock()
+        for parse, request in requests:
+            try:
+                parsed.append(parse(_as_json(request), now))
+            except Problem as problem:
+                parsed.append(Refused.because(problem))
+        items = [item for item in parsed if not isinstance(item, Refused)]
+        outcomes = iter(
+            outcome
+            for start in range(0, len(items), work.MAX_BATCH)
+            for outcome in self.apply(items[start : start + work.MAX_BATCH], wait=True)
+        )
+        return [p if isinstance(p, Refused) else cast(Outcome, next(outcomes)) for p in parsed]
+
+    def apply(self, items: Sequence[Item], *, wait: bool) -> list[Outcome | Locked]:
+        """Commit parsed items: the reports in one transaction, holds and releases in another."""
+        outcomes: list[Outcome | Locked] = [Locked()] * len(items)
+        groups: dict[tuple[bool, str], list[int]] = {}
+        by_tenant = self.database.distributed
+        for index, item in enumerate(items):
+            key = isinstance(item, Report), item.tenant if by_tenant else ""
+            groups.setdefault(key, []).append(index)
+        for indexes in groups.values():
+            group = [items[index] for index in indexes]
+            for index, outcome in zip(indexes, self._isolated(group, wait), strict=True):
+                outcomes[index] = outcome
+        return outcomes
+
+    def _isolated(self, items: list[Item], wait: bool) -> list[Outcome | Locked]:
+        """An unforeseen failure costs only the item that causes it."""
+        try:
+            return self._commit(items, wait)
+        except Unavailable as problem:
+            log.warning("%d items were not committed: %s", len(items), problem)
+            detail = "the database did not answer; sending again is safe"
+            return [Refused(problem.code, detail)] * len(items)
+        except Exception:
+            if len(items) == 1:
+                log.exception("an item could not be committed")
+                return [Refused("internal_error", "this could not be recorded; send it again")]
+        half = len(items) // 2
+        first = self._isolated(items[:half], wait)
+        # A tenant's later items must not overtake those that are still waiting for its lock.
+        behind = {i.tenant for i, o in zip(items, first, strict=False) if isinstance(o, Locked)}
+        free = [item for item in items[half:] if item.tenant not in behind]
+        second = iter(self._isolated(free, wait) if free else ())
+        return first + [Locked() if i.tenant in behind else next(second) for i in items[half:]]
+
+    def _commit(self, items: list[Item], wait: bool) -> list[Outcome | Locked]:
+        with self.database.transaction(by_key=True) as tx:
+            tenants = self._tenants.look_up(tx, (item.tenant for item in items))
+            known: list[Any] = [item for item in items if item.tenant in tenants]
+            step = debit if isinstance(items[0], Report) else guard
+            outcomes = iter(step(tx, self._prices, tenants, known, self.clock(), wait=wait))
+        unknown = Refused.because(no_such_tenant())
+        return [next(outcomes) if item.tenant in tenants else unknown for item in items]
+
+    def collect_unpaid(self, tx: Tx, tenant: Tenant) -> None:
+        """Debit whole unpaid turns, oldest first, for as long as the wallet covers the next."""
+        key, now = [tenant.tenant], self.clock()
+        tx.run("SELECT FROM wallets WHERE tenant = %s FOR UPDATE", key)
+        available, due = standing(tx, tenant.tenant, now).available, []
+        for turn in tx.select(UnpaidTurn, "WHERE tenant = %s ORDER BY place", key):
+            available -= turn.charge
+            if available < 0:
+                break
+            due.append(turn.kept().report)
+        if due:
+            debit(tx, self._prices, {tenant.id: tenant}, due, now)
+
+
+def _as_json(request: Mapping[str, Any]) -> bytes:
+    try:
+        return msgspec.json.encode(request)
+    except (TypeError, UnicodeError, OverflowError, RecursionError) as error:
+        raise Invalid(f"the request cannot be written as JSON: {error}") from None

@@ -1,0 +1,1 @@
+"""Reading the books: lists, totals, statements and exports."""

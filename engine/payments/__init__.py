@@ -1,0 +1,1 @@
+"""Stripe: top-ups, their reversals, and the collection of invoices."""

@@ -1,0 +1,1 @@
+"""From a provider's usage to a charge."""
