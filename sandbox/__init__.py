@@ -1,0 +1,1 @@
+"""A local stand-in for the part of Stripe that turnledger uses. It moves no real money."""
