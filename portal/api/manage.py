@@ -1,0 +1,171 @@
+"""Operations that need the `manage` scope. None of them moves money."""
+
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any
+
+import msgspec
+from flask import request, url_for
+from msgspec import UNSET
+from msgspec.structs import replace
+
+from engine import budgets, tenants
+from engine.db import Tx
+from engine.money import format_amount, parse_amount
+from engine.payments import checkout
+from engine.pricing import changes
+from engine.work import check_name
+from portal.accounts import links
+from portal.api import read, schemas
+from portal.api.operations import Call, operation
+from portal.context import absolute, runtime
+
+_PROBLEM = schemas.Problem
+
+
+@operation(
+    "POST /tenants",
+    "manage",
+    schemas.NewTenant,
+    {201: schemas.Tenant, 200: schemas.Tenant, 409: _PROBLEM},
+    whole_deployment=True,
+)
+def create_tenant(call: Call, new: schemas.NewTenant) -> tuple[int, Any]:
+    """Create a tenant."""
+    with runtime().portal.transaction(staff=True) as tx:
+        postpaid = new.billing == "postpaid"
+        tenant, created = tenants.create(
+            tx, new.id, new.name, postpaid=postpaid, timezone=new.timezone, email=new.email
+        )
+        if created:
+            call.record(tx, "tenant created", tenant, new.billing)
+        return 201 if created else 200, read.tenant_view(tx, tenant)
+
+
+@operation(
+    "PATCH /tenants/{tenant}",
+    "manage",
+    schemas.TenantChange,
+    {200: schemas.Tenant, 409: _PROBLEM},
+    whole_deployment=True,
+)
+def change_tenant(call: Call, change: schemas.TenantChange) -> tuple[int, Any]:
+    """Rename, suspend, or move between prepaid and postpaid."""
+    tenant = call.tenant()
+    with runtime().portal.transaction(tenant=tenant.tenant) as tx:
+        if change.billing is not UNSET:
+            tenants.set_postpaid(tx, tenant, change.billing == "postpaid")
+        if change.suspended is not UNSET:
+            tenants.set_suspended(tx, tenant, change.suspended)
+        if change.name is not UNSET:
+            tenants.rename(tx, tenant, change.name)
+        if change.email is not UNSET:
+            tenants.set_email(tx, tenant, change.email)
+        call.record(tx, "tenant changed", tenant, msgspec.json.encode(change).decode())
+        return 200, read.tenant_view(tx, tenants.by_key(tx, tenant.tenant))
+
+
+def _added(call: Call, what: str, new: Any, add: Callable[[Tx], datetime]) -> tuple[int, Any]:
+    with runtime().portal.transaction(staff=True) as tx:
+        added = replace(new, effective_from=add(tx))
+        call.record(tx, f"{what} added", None, msgspec.json.encode(added).decode())
+    changes.wait_until_in_force(added.effective_from)
+    return 201, added
+
+
+@operation(
+    "POST /prices", "manage", schemas.NewPrice, {201: schemas.NewPrice}, whole_deployment=True
+)
+def add_price(call: Call, new: schemas.NewPrice) -> tuple[int, Any]:
+    """Set what a model costs you. It wins over the catalogue."""
+    rates = msgspec.to_builtins(new.per_million)
+    return _added(
+        call, "price", new,
+        lambda tx: changes.add_price(tx, new.provider, new.model, rates, new.effective_from),
+    )  # fmt: skip
+
+
+@operation(
+    "POST /meters", "manage", schemas.NewMeter, {201: schemas.NewMeter}, whole_deployment=True
+)
+def add_meter(call: Call, new: schemas.NewMeter) -> tuple[int, Any]:
+    """Create a meter, or give it a new price."""
+    return _added(
+        call, "meter", new,
+        lambda tx: changes.add_meter(tx, new.event_type, new.unit_price, new.effective_from),
+    )  # fmt: skip
+
+
+@operation(
+    "POST /exchange-rates",
+    "manage",
+    schemas.NewExchangeRate,
+    {201: schemas.NewExchangeRate},
+    whole_deployment=True,
+)
+def add_exchange_rate(call: Call, new: schemas.NewExchangeRate) -> tuple[int, Any]:
+    """Set the rate at which catalogue prices become your currency."""
+    return _added(
+        call, "exchange rate", new,
+        lambda tx: changes.add_exchange_rate(tx, new.per_usd, new.effective_from),
+    )  # fmt: skip
+
+
+@operation(
+    "POST /tenants/{tenant}/topups", "manage", schemas.NewTopup, {201: schemas.Topup, 409: _PROBLEM}
+)
+def start_topup(call: Call, new: schemas.NewTopup) -> tuple[int, Any]:
+    """Open a Stripe Checkout for a top-up. It honours `Idempotency-Key`."""
+    tenant, key = call.tenant(), request.headers.get("Idempotency-Key")
+    topup = checkout.start(
+        runtime().gateway,
+        tenant,
+        parse_amount(new.amount, "amount"),
+        lambda topup_id: absolute(url_for("stripe.returned", topup_id=topup_id)),
+        idempotency_key=None if key is None else check_name(key, "Idempotency-Key"),
+        promotion_code=new.promotion_code,
+    )
+    with runtime().portal.transaction(tenant=tenant.tenant) as tx:
+        call.record(tx, "top-up started", tenant, f"{topup.id} {format_amount(topup.amount)}")
+    return 201, read.topup_view(topup)
+
+
+@operation(
+    "POST /tenants/{tenant}/portal-links",
+    "manage",
+    schemas.NewPortalLink,
+    {201: schemas.PortalLink},
+)
+def create_portal_link(call: Call, new: schemas.NewPortalLink) -> tuple[int, Any]:
+    """Make a link that signs a customer in, once, within five minutes."""
+    tenant = call.tenant()
+    with runtime().portal.transaction(tenant=tenant.tenant) as tx:
+        token, expires_at = links.create(tx, "portal", tenant=tenant.tenant, role=new.role)
+        call.record(tx, "portal link made", tenant, new.role)
+    return 201, schemas.PortalLink(absolute(url_for("auth.portal_link", token=token)), expires_at)
+
+
+@operation("POST /tenants/{tenant}/budgets", "manage", schemas.NewBudget, {201: schemas.Budget})
+def set_budget(call: Call, new: schemas.NewBudget) -> tuple[int, Any]:
+    """Set a cap that the tenant's owner cannot lift."""
+    tenant, amount = call.tenant(), parse_amount(new.amount, "amount")
+    budget = budgets.Budget(tenant.tenant, "operator", new.period, new.user or "", amount)
+    with runtime().portal.transaction(tenant=tenant.tenant) as tx:
+        budgets.put(tx, budget)
+        call.record(tx, "budget set", tenant, msgspec.json.encode(new).decode())
+    return 201, read.budget_view(budget)
+
+
+@operation(
+    "DELETE /tenants/{tenant}/budgets",
+    "manage",
+    schemas.BudgetKey,
+    {200: schemas.Listing[schemas.Budget]},
+)
+def remove_budget(call: Call, which: schemas.BudgetKey) -> tuple[int, Any]:
+    """Remove one of your caps, and list those that are left."""
+    tenant = call.tenant()
+    with runtime().portal.transaction(tenant=tenant.tenant) as tx:
+        budgets.remove(tx, tenant.tenant, "operator", which.period, which.user or "")
+        call.record(tx, "budget removed", tenant, msgspec.json.encode(which).decode())
+        return 200, read.budget_listing(tx, tenant)

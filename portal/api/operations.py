@@ -1,0 +1,105 @@
+"""Declares an API operation once, for Flask and for the reference."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import msgspec
+from flask import Blueprint, Response, request
+
+from engine import tenants, work
+from engine.db import Tx
+from engine.errors import Invalid
+from engine.tenants import Tenant
+from portal.accounts import audit_log
+from portal.accounts.keys import Key
+from portal.api import problems
+from portal.context import runtime
+
+api = Blueprint("api", __name__, url_prefix="/v1")
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    key: Key
+    path: dict[str, str]
+
+    def tenant(self) -> Tenant:
+        """A tenant that the key may not see is the same as one that does not exist."""
+        if self.key.tenant not in (None, self.path["tenant"]):
+            raise tenants.no_such_tenant()
+        with runtime().portal.transaction(staff=True, read_only=True) as tx:
+            return tenants.get(tx, self.path["tenant"])
+
+    @contextmanager
+    def reading(self) -> Iterator[tuple[Tx, Tenant]]:
+        tenant = self.tenant()
+        with runtime().portal.transaction(
+            tenant=tenant.tenant, read_only=True, snapshot=True
+        ) as tx:
+            yield tx, tenant
+
+    def record(self, tx: Tx, action: str, tenant: Tenant | None, detail: str) -> None:
+        key = tenant.tenant if tenant else None
+        audit_log.record(tx, f"key {self.key.id}", action, key, detail, request.remote_addr)
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    """`takes` is the body's type or, for GET and DELETE, the query's."""
+
+    method: str
+    path: str
+    scope: str
+    summary: str
+    takes: Any
+    gives: dict[int, Any]
+
+    @property
+    def has_body(self) -> bool:
+        return self.method in ("POST", "PATCH")
+
+
+OPERATIONS: list[Operation] = []
+
+Handler = TypeVar("Handler", bound=Callable[[Call, Any], tuple[int, Any]])
+
+
+def operation(
+    route: str, scope: str, takes: Any, gives: dict[int, Any], *, whole_deployment: bool = False
+) -> Callable[[Handler], Handler]:
+    """The handler's docstring is the summary. It returns a status and a body."""
+    method, path = route.split()
+
+    def register(handler: Handler) -> Handler:
+        spec = Operation(
+            method, f"/v1{path}", scope, (handler.__doc__ or "").rstrip("."), takes, gives
+        )
+        OPERATIONS.append(spec)
+
+        def view(**segments: str) -> Response:
+            secret = problems.bearer(request.headers.get("Authorization", ""))
+            key = problems.authorise(runtime().keys.look_up(secret), scope)
+            if whole_deployment and key.tenant is not None:
+                raise problems.Forbidden("this needs a key that is not tied to a tenant")
+            given = work.decode(request.get_data(), takes) if spec.has_body else _query(takes)
+            status, body = handler(Call(key, segments), given)
+            return Response(msgspec.json.encode(body), status, content_type="application/json")
+
+        rule = path.replace("{", "<").replace("}", ">")
+        api.add_url_rule(rule, handler.__name__, view, methods=[method])
+        return handler
+
+    return register
+
+
+def _query(kind: Any) -> Any:
+    for name, values in request.args.lists():
+        if len(values) > 1:
+            raise Invalid(f"{name[:100]} is given more than once", name[:100])
+    given = {name: value for name, value in request.args.items() if value != ""}
+    try:
+        return msgspec.convert(given, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise work.explain(error) from None

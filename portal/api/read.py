@@ -1,0 +1,236 @@
+"""Operations that need the `read` scope. They show sale prices only."""
+
+from typing import Any
+
+from engine import budgets, invoices, topup_rows, wallets
+from engine.db import Tx
+from engine.errors import Invalid
+from engine.history import ledger, summary, usage
+from engine.history.paging import Window, bad_cursor
+from engine.money import format_amount, plain
+from engine.periods import utcnow
+from engine.tenants import Tenant
+from engine.usage_rows import Usage
+from engine.work import Request
+from portal.api import schemas
+from portal.api.operations import Call, operation
+from portal.api.schemas import Listing
+from portal.context import runtime
+
+
+def tenant_view(tx: Tx, tenant: Tenant) -> schemas.Tenant:
+    wallet = wallets.standing(tx, tenant.tenant, utcnow())
+    billing: Any = "postpaid" if wallet.postpaid else "prepaid"
+    return schemas.Tenant(
+        tenant.id, tenant.name, billing, tenant.timezone, tenant.email, wallet.suspended
+    )
+
+
+def topup_view(topup: topup_rows.Topup) -> schemas.Topup:
+    status: Any = topup.status
+    return schemas.Topup(
+        topup.id,
+        status,
+        format_amount(topup.amount),
+        topup.payment_intent,
+        topup.checkout_url,
+        topup.receipt_url,
+        format_amount(topup.refunded),
+        format_amount(topup.disputed),
+        topup.automatic,
+        topup.created_at,
+    )
+
+
+def budget_view(budget: budgets.Budget) -> schemas.Budget:
+    amount = format_amount(budget.amount)
+    return schemas.Budget(amount, budget.period, budget.end_user or None, budget.set_by)
+
+
+def budget_listing(tx: Tx, tenant: Tenant) -> Listing[schemas.Budget]:
+    return Listing([budget_view(budget) for budget in budgets.of_tenant(tx, tenant.tenant)], None)
+
+
+def _usage_view(row: Usage, invoice: invoices.Invoice | None) -> schemas.UsageRow:
+    return schemas.UsageRow(
+        row.public_id,
+        row.event_id,
+        format_amount(row.charge),
+        row.estimated,
+        bool(row.late),
+        row.occurred_at,
+        row.recorded_at,
+        row.public_entry_id,
+        invoice.id if invoice else None,
+        invoice.closed_at if invoice else None,
+        row.provider,
+        row.item if row.tokens else None,
+        schemas.TokenCounts(*row.tokens) if row.tokens else None,
+        None if row.tokens else row.item,
+        row.units,
+        row.end_user,
+        list(row.tags or ()),
+    )
+
+
+def _invoice_view(invoice: invoices.Invoice, sent: invoices.Collection | None) -> schemas.Invoice:
+    status: Any = sent.status if sent else "carried"
+    return schemas.Invoice(
+        invoice.id,
+        f"{invoice.period:%Y-%m}",
+        format_amount(invoice.total),
+        format_amount(invoice.amount_due),
+        format_amount(invoice.carried_in),
+        format_amount(invoice.carried_out),
+        status,
+        invoice.closed_at,
+        sent.due_at if sent else None,
+        sent.hosted_url if sent else None,
+        [
+            schemas.InvoiceLine(
+                f"{line.month:%Y-%m}",
+                line.month < invoice.period,
+                line.item,
+                line.units,
+                None if line.unit_price is None else plain(line.unit_price),
+                format_amount(line.amount),
+            )
+            for line in invoice.read_lines()
+        ],
+    )
+
+
+def _check_dates(query: schemas.Dated) -> None:
+    if query.start and query.end and query.start > query.end:
+        raise Invalid("from is after to", "from")
+
+
+@operation("GET /tenants/{tenant}", "read", Request, {200: schemas.Tenant})
+def get_tenant(call: Call, _: Request) -> tuple[int, Any]:
+    """Read a tenant."""
+    with call.reading() as (tx, tenant):
+        return 200, tenant_view(tx, tenant)
+
+
+@operation("GET /tenants/{tenant}/wallet", "read", Request, {200: schemas.Wallet})
+def get_wallet(call: Call, _: Request) -> tuple[int, Any]:
+    """Read a wallet."""
+    with call.reading() as (tx, tenant):
+        w = wallets.standing(tx, tenant.tenant, utcnow())
+    amounts = map(format_amount, (w.balance, w.held, w.available, w.unpaid, w.unbilled))
+    return 200, schemas.Wallet(*amounts, currency=runtime().deployment.currency.code)  # type: ignore[misc]
+
+
+@operation(
+    "GET /tenants/{tenant}/ledger", "read", schemas.LedgerQuery, {200: Listing[schemas.LedgerEntry]}
+)
+def list_ledger(call: Call, query: schemas.LedgerQuery) -> tuple[int, Any]:
+    """List ledger entries."""
+    _check_dates(query)
+    with call.reading() as (tx, tenant):
+        span = ledger.between(tx, tenant, query.start, query.end, query.kind)
+        page = ledger.page(tx, span, Window(query.limit, query.cursor))
+    entries = [
+        schemas.LedgerEntry(
+            e.public_id,
+            e.seq,
+            e.kind,
+            format_amount(e.amount),
+            format_amount(e.balance_after),
+            e.public_usage_id,
+            e.topup_id,
+            e.posted_at,
+        )
+        for e in page.rows
+    ]
+    return 200, Listing(entries, page.older)
+
+
+@operation(
+    "GET /tenants/{tenant}/usage", "read", schemas.UsageQuery, {200: Listing[schemas.UsageRow]}
+)
+def list_usage(call: Call, query: schemas.UsageQuery) -> tuple[int, Any]:
+    """List usage, by when it occurred."""
+    _check_dates(query)
+    wanted = usage.Filter(
+        query.start,
+        query.end,
+        *usage.item_of(query.model, query.meter),
+        query.user,
+        query.tag,
+        query.estimated,
+        query.late,
+        event_id=query.event_id,
+    )
+    with call.reading() as (tx, tenant):
+        page = usage.page(tx, tenant, wanted, Window(query.limit, query.cursor))
+        closed = invoices.of_tenant(tx, tenant.tenant)
+    return 200, Listing(
+        [_usage_view(r, invoices.holding(closed, r)) for r in page.rows], page.older
+    )
+
+
+@operation(
+    "GET /tenants/{tenant}/usage/summary",
+    "read",
+    schemas.SummaryQuery,
+    {200: Listing[schemas.UsageGroup]},
+)
+def summarise_usage(call: Call, query: schemas.SummaryQuery) -> tuple[int, Any]:
+    """Total usage by day, model or end user."""
+    _check_dates(query)
+    try:
+        after = bytes.fromhex(query.cursor[1:]).decode() if query.cursor else None
+    except ValueError:
+        raise bad_cursor() from None
+    if query.cursor and (query.cursor[0] != "k" or "\0" in (after or "")):
+        raise bad_cursor()
+    with call.reading() as (tx, tenant):
+        span = usage.Filter(query.start, query.end)
+        found = summary.grouped(tx, tenant, query.by, span, after, query.limit + 1)
+    groups = [
+        schemas.UsageGroup(g.key, g.count, format_amount(g.charge)) for g in found[: query.limit]
+    ]
+    more = len(found) > query.limit
+    return 200, Listing(groups, "k" + (groups[-1].key or "").encode().hex() if more else None)
+
+
+@operation("GET /tenants/{tenant}/topups", "read", schemas.Paging, {200: Listing[schemas.Topup]})
+def list_topups(call: Call, query: schemas.Paging) -> tuple[int, Any]:
+    """List top-ups."""
+    with call.reading() as (tx, tenant):
+        page = topup_rows.page(tx, tenant.tenant, Window(query.limit, query.cursor))
+    return 200, Listing([topup_view(topup) for topup in page.rows], page.older)
+
+
+@operation("GET /tenants/{tenant}/topups/{id}", "read", Request, {200: schemas.Topup})
+def get_topup(call: Call, _: Request) -> tuple[int, Any]:
+    """Read a top-up."""
+    with call.reading() as (tx, tenant):
+        return 200, topup_view(topup_rows.get(tx, tenant.tenant, call.path["id"]))
+
+
+@operation(
+    "GET /tenants/{tenant}/invoices", "read", schemas.Paging, {200: Listing[schemas.Invoice]}
+)
+def list_invoices(call: Call, query: schemas.Paging) -> tuple[int, Any]:
+    """List invoices."""
+    [before] = Window(query.limit, query.cursor).key(1) or [999999]
+    with call.reading() as (tx, tenant):
+        closed, sent = (
+            invoices.of_tenant(tx, tenant.tenant),
+            invoices.collections(tx, tenant.tenant),
+        )
+    found = [invoice for invoice in reversed(closed) if int(f"{invoice.period:%Y%m}") < before]
+    shown = found[: query.limit]
+    cursor = f"{shown[-1].period:%Y%m}" if len(found) > len(shown) else None
+    return 200, Listing(
+        [_invoice_view(invoice, sent.get(invoice.period)) for invoice in shown], cursor
+    )
+
+
+@operation("GET /tenants/{tenant}/budgets", "read", Request, {200: Listing[schemas.Budget]})
+def list_budgets(call: Call, _: Request) -> tuple[int, Any]:
+    """List budgets."""
+    with call.reading() as (tx, tenant):
+        return 200, budget_listing(tx, tenant)

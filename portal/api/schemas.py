@@ -1,0 +1,301 @@
+"""Bodies of the API beyond the engine's own requests. The reference is generated from them."""
+
+from datetime import date, datetime
+from typing import Annotated, Generic, Literal, TypeVar
+
+from msgspec import UNSET, Meta, Struct, UnsetType, field
+
+from engine.tenants import ID_PATTERN
+from engine.work import MAX_BATCH, Moment, Name, Request
+
+T = TypeVar("T")
+
+Amount = Annotated[
+    str,
+    Meta(
+        description="A decimal string in whole currency units.",
+        examples=["12.50"],
+        extra_json_schema={"pattern": r"^-?[0-9]+(\.[0-9]+)?$"},
+    ),
+]
+EffectiveFrom = Annotated[Moment | None, Meta(description="By default, now. Never in the past.")]
+
+
+class Batch(Request, Generic[T]):
+    """Each item is answered as if it came alone, in order."""
+
+    items: Annotated[list[T], Meta(max_length=MAX_BATCH)]
+
+
+class NewTenant(Request):
+    id: Annotated[str, Meta(extra_json_schema={"pattern": ID_PATTERN}, description="Your own id.")]
+    name: Name
+    billing: Literal["prepaid", "postpaid"] = "prepaid"
+    timezone: Annotated[Name, Meta(description="An IANA name. It never changes.")] = "UTC"
+    email: Annotated[Name | None, Meta(description="Where invoices and alerts go.")] = None
+
+
+class TenantChange(Request):
+    name: Name | UnsetType = UNSET
+    billing: Literal["prepaid", "postpaid"] | UnsetType = UNSET
+    email: Name | UnsetType | None = UNSET
+    suspended: bool | UnsetType = UNSET
+
+
+class PerMillion(Request, omit_defaults=True):
+    """The provider's cost of a million. A missing rate is that of the class that contains it."""
+
+    input: Amount
+    output: Amount
+    cache_read: Amount | None = None
+    cache_write: Amount | None = None
+    cache_write_1h: Amount | None = None
+    input_audio: Amount | None = None
+    output_audio: Amount | None = None
+    output_image: Amount | None = None
+    web_searches: Amount | None = None
+
+
+class NewPrice(Request):
+    provider: Name
+    model: Name
+    per_million: PerMillion
+    effective_from: EffectiveFrom = None
+
+
+class NewMeter(Request):
+    event_type: Name
+    unit_price: Annotated[Amount, Meta(description="The sale price. No markup is added.")]
+    effective_from: EffectiveFrom = None
+
+
+class NewExchangeRate(Request):
+    per_usd: Annotated[Amount, Meta(description="What one US dollar costs in your currency.")]
+    effective_from: EffectiveFrom = None
+
+
+class NewTopup(Request):
+    amount: Amount
+    promotion_code: Name | None = None
+
+
+class NewPortalLink(Request):
+    role: Literal["viewer", "owner"]
+
+
+class BudgetKey(Request):
+    period: Literal["day", "month"]
+    user: Annotated[Name | None, Meta(description='One end user, or "*" for each.')] = None
+
+
+class NewBudget(BudgetKey, kw_only=True):
+    amount: Amount
+
+
+class Paging(Request):
+    limit: Annotated[int, Meta(ge=1, le=1000)] = 100
+    cursor: Annotated[str, Meta(max_length=2000)] | None = None
+
+
+class Dated(Paging):
+    start: Annotated[date | None, Meta(description="The tenant's day.")] = field(
+        default=None, name="from"
+    )
+    end: Annotated[date | None, Meta(description="Included.")] = field(default=None, name="to")
+
+
+class LedgerQuery(Dated):
+    kind: Literal["topup", "usage", "refund", "dispute", "reinstatement"] | None = None
+
+
+class UsageQuery(Dated):
+    model: Name | None = None
+    meter: Name | None = None
+    user: Name | None = None
+    tag: Name | None = None
+    event_id: Name | None = None
+    estimated: bool | None = None
+    late: bool | None = None
+
+
+class SummaryQuery(Dated):
+    by: Literal["day", "model", "user"] = "day"
+    limit: Annotated[int, Meta(ge=1, le=1000)] = 1000
+
+
+class TokenCounts(Struct, gc=False):
+    input: int
+    cache_read: int
+    cache_write: int
+    output: int
+
+
+class Receipt(Struct, gc=False):
+    """`ledger_entry_id` and `balance` are null for postpaid usage. `status` is set in a batch."""
+
+    billed: bool
+    duplicate: bool
+    usage_id: str
+    ledger_entry_id: str | None
+    charge: Amount
+    balance: Amount | None
+    estimated: bool
+    tokens: TokenCounts | None
+    status: int | UnsetType = UNSET
+
+
+class Problem(Struct, gc=False):
+    """An RFC 9457 problem document. `code` is stable; `field` names the input at fault."""
+
+    type: str
+    title: str
+    status: int
+    code: str
+    detail: str
+    field: str | UnsetType = UNSET
+    billed: bool | UnsetType = UNSET
+    required: Amount | UnsetType = UNSET
+    available: Amount | UnsetType | None = UNSET
+    unpaid: bool | UnsetType = UNSET
+
+
+class EventConflict(Receipt, kw_only=True, gc=False):
+    """A problem document that also carries the first receipt."""
+
+    type: str
+    title: str
+    code: str
+    detail: str
+    field: str
+
+
+class HoldPlaced(Struct):
+    """`available` is null for a postpaid tenant."""
+
+    held: Amount
+    available: Amount | None
+    expires_at: datetime
+    duplicate: bool = False
+
+
+class HoldTaken(Struct):
+    """Another attempt holds this id or has billed it. Do not call the provider."""
+
+    duplicate: bool
+    state: Literal["held", "billed"]
+
+
+class HoldReleased(Struct):
+    released: bool
+
+
+class Listing(Struct, Generic[T]):
+    data: list[T]
+    next: str | None
+
+
+class Tenant(Struct):
+    id: str
+    name: str
+    billing: Literal["prepaid", "postpaid"]
+    timezone: str
+    email: str | None
+    suspended: bool
+
+
+class Wallet(Struct):
+    balance: Amount
+    held: Amount
+    available: Amount
+    unpaid: Amount
+    unbilled: Amount
+    currency: str
+
+
+class LedgerEntry(Struct):
+    id: str
+    seq: int
+    kind: str
+    amount: Amount
+    balance_after: Amount
+    usage_id: str | None
+    topup_id: str | None
+    posted_at: datetime
+
+
+class UsageRow(Struct):
+    id: str
+    event_id: str
+    charge: Amount
+    estimated: bool
+    late: bool
+    occurred_at: datetime
+    recorded_at: datetime
+    ledger_entry_id: str | None
+    invoice_id: str | None
+    invoiced_at: datetime | None
+    provider: str | None
+    model: str | None
+    tokens: TokenCounts | None
+    event_type: str | None
+    units: int | None
+    user: str | None
+    tags: list[str]
+
+
+class UsageGroup(Struct):
+    """By user, the key null gathers the usage that names none."""
+
+    key: str | None
+    count: int
+    charge: Amount
+
+
+class Topup(Struct):
+    id: str
+    status: Literal["open", "processing", "paid", "failed", "expired", "mismatch"]
+    amount: Amount
+    payment_intent: str | None
+    checkout_url: str | None
+    receipt_url: str | None
+    refunded: Amount
+    disputed: Amount
+    automatic: bool
+    created_at: datetime
+
+
+class InvoiceLine(Struct):
+    """A turn counts as one unit."""
+
+    period: str
+    adjustment: bool
+    item: str
+    units: int
+    unit_price: Amount | None
+    amount: Amount
+
+
+class Invoice(Struct):
+    id: str
+    period: str
+    total: Amount
+    amount_due: Amount
+    carried_in: Amount
+    carried_out: Amount
+    status: Literal["carried", "open", "paid", "failed"]
+    closed_at: datetime
+    due_at: datetime | None
+    url: str | None
+    lines: list[InvoiceLine]
+
+
+class PortalLink(Struct):
+    url: str
+    expires_at: datetime
+
+
+class Budget(Struct):
+    amount: Amount
+    period: str
+    user: str | None
+    set_by: str

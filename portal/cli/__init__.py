@@ -1,0 +1,31 @@
+"""The `turnledger` program. Commands import what they need when they run, so `--help` is quick."""
+
+from typing import Any
+
+import click
+
+from engine.errors import Problem
+from portal.cli import access, books, database, running
+
+
+class _Program(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Problem as problem:
+            raise click.ClickException(problem.detail) from None
+        except OSError as error:
+            if error.filename is None:
+                raise
+            raise click.ClickException(f"{error.filename}: {error.strerror}") from None
+
+
+@click.group(cls=_Program, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="turnledger")
+def main() -> None:
+    """A billing portal for metered LLM use. Settings are TURNLEDGER_* variables."""
+
+
+for module in (access, books, database, running):
+    for command in module.COMMANDS:
+        main.add_command(command)

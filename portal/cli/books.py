@@ -1,0 +1,155 @@
+"""Commands that work on the books."""
+
+import sys
+from typing import TYPE_CHECKING
+
+import click
+
+from engine.errors import Invalid
+from portal.cli import session
+
+if TYPE_CHECKING:
+    from engine.pricing.rates import Terms
+
+_tenant = click.option("--tenant", "tenant_id", help="Only this tenant.")
+
+
+@click.command()
+@_tenant
+@click.option("--entry", type=click.IntRange(0), help="With --digest: the statement's last entry.")
+@click.option("--digest", "expected", help="Also check the digest on a customer's statement.")
+def verify(tenant_id: str | None, entry: int | None, expected: str | None) -> None:
+    """Audit the books. Exit 1 names the first bad row of each tenant."""
+    from engine import tenants
+    from engine.audit import digest, verify
+
+    if (entry is None) != (expected is None) or (expected and not tenant_id):
+        raise Invalid("to check a statement, give --tenant, --entry and --digest together")
+    with session.connected() as runtime:
+        faults = 0
+        with runtime.payments.transaction(read_only=True) as tx:
+            tenant = tenants.get(tx, tenant_id.strip()) if tenant_id else None
+            if tenant and expected and entry is not None:
+                found = digest.up_to(tx, tenant.tenant, entry, trust_seals=False).hex()
+                if found != "".join(expected.lower().split()):
+                    click.echo(
+                        f"{tenant.id}: the ledger up to entry {entry} has the digest {found}"
+                    )
+                    faults += 1
+        total = None if tenant else verify.size(runtime.payments)
+        with session.progress("Rows checked", total) as advance:
+            for fault in verify.verify(runtime.payments, tenant, advance):
+                click.echo(str(fault))
+                faults += 1
+    if faults:
+        sys.exit(1)
+    click.echo("The books are sound.")
+
+
+@click.command()
+@click.option("--period", required=True, help="A month, such as 2026-11.")
+@_tenant
+def close(period: str, tenant_id: str | None) -> None:
+    """Close a month for postpaid tenants. The worker sends the invoices to Stripe."""
+    from engine import invoices, tenants
+    from engine.periods import month_of, parse_month, utcnow
+
+    month, now = parse_month(period, "--period"), utcnow()
+    closed = failed = 0
+    with session.connected() as runtime:
+        with runtime.payments.transaction(read_only=True) as tx:
+            only = tenant_id and [tenants.get(tx, tenant_id.strip())]
+            chosen = only or [tenant for tenant, _ in invoices.billable(tx)]
+        if not chosen and month >= month_of(now.date()):
+            raise Invalid(f"{month:%Y-%m} has not ended")
+        with session.progress("Tenants", len(chosen)) as advance:
+            for tenant in chosen:
+                closing = invoices.try_close(runtime.payments, tenant, month, now)
+                if closing.error:
+                    click.echo(f"{tenant.id}: {closing.error}", err=True)
+                    failed += 1
+                elif invoice := closing.invoice:
+                    due = runtime.deployment.currency.say(invoice.amount_due)
+                    click.echo(f"{tenant.id}: {invoice.id}, {due} due")
+                    closed += 1
+                advance(1)
+    click.echo(f"{closed} closed, {len(chosen) - closed - failed} unchanged, {failed} failed.")
+    sys.exit(1 if failed else 0)
+
+
+@click.command()
+def reconcile() -> None:
+    """Compare rollups, invoices, wallets and Stripe with the books. Drift exits 1."""
+    from engine.audit import verify
+    from engine.audit.reconcile import reconcile
+    from engine.periods import utcnow
+
+    with session.connected() as runtime:
+        with session.progress("Rows compared", verify.size(runtime.payments)) as advance:
+            report = reconcile(runtime.gateway, utcnow(), advance)
+        held = runtime.deployment.currency.say(report.unreported_amount)
+    for drift in report.drifts:
+        click.echo(str(drift))
+    share = report.late_events / (report.postpaid_events or 1)
+    click.echo(
+        f"Late events: {report.late_events:,} of {report.postpaid_events:,} postpaid ({share:.2%})."
+    )
+    click.echo(f"Holds never reported: {report.unreported_holds:,}, for up to {held}.")
+    if report.rebuilt:
+        click.echo("The rollups that drifted have been rebuilt.")
+    click.echo(f"Drifts: {len(report.drifts)}." if report.drifts else "No drift.")
+    sys.exit(1 if report.drifts else 0)
+
+
+@click.group()
+def prices() -> None:
+    """Manage the price book."""
+
+
+def _headline(cards: "list[Terms]") -> str:
+    """The latest standard rates, per million."""
+    from engine.money import plain
+
+    usual = [
+        c for c in cards if c.tier == "standard" and not c.above_tokens and c.from_minute is None
+    ]
+    return f"${plain(usual[-1].input)} in, ${plain(usual[-1].output)} out"
+
+
+@prices.command()
+@click.option("--dry-run", is_flag=True, help="Show the changes and apply none.")
+def sync(dry_run: bool) -> None:
+    """Apply the installed genai-prices catalogue from now on. Your own prices win."""
+    from engine.pricing import catalogue, changes
+    from portal.accounts import audit_log
+
+    with session.connected() as runtime, runtime.portal.transaction(staff=True) as tx:
+        found = changes.sync_catalogue(tx, catalogue.entries(), apply=not dry_run)
+        if found and not dry_run:
+            audit_log.record(tx, session.ACTOR, "catalogue synced", None, f"{len(found)} models")
+    for change in found:
+        before, after = (
+            _headline(change.before) if change.before else "new",
+            _headline(change.entry.cards),
+        )
+        what = f"{before} -> {after}" if before != after else "other rates or names change"
+        mine = " (your own price still wins)" if change.overridden else ""
+        click.echo(f"{change.entry.provider} {change.entry.model}: {what}{mine}")
+    click.echo(f"{len(found)} models {'would change' if dry_run else 'changed'}.")
+
+
+@prices.command("exchange-rate")
+@click.argument("rate")
+def exchange_rate(rate: str) -> None:
+    """Set, from now on, what one US dollar of catalogue price costs in your currency."""
+    from engine.pricing import changes
+    from portal.accounts import audit_log
+
+    with session.connected() as runtime:
+        with runtime.portal.transaction(staff=True) as tx:
+            start = changes.add_exchange_rate(tx, rate.strip())
+            audit_log.record(tx, session.ACTOR, "exchange rate added", None, rate)
+        changes.wait_until_in_force(start)
+
+
+COMMANDS = [verify, close, reconcile, prices]

@@ -1,0 +1,167 @@
+"""Commands that the schema owner runs."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from portal.cli import session
+
+if TYPE_CHECKING:
+    from portal.cluster import Cluster
+    from portal.settings import Settings
+
+_MODES = click.Choice(["sandbox", "stripe-test", "stripe-live"], case_sensitive=False)
+DEFAULT_TERMS = {"markup": "1.25", "minimum_charge": "0.001", "currency": "USD"}
+
+
+def initialise(
+    settings: "Settings",
+    cluster: "Cluster | None",
+    payments: str,
+    markup: str,
+    minimum_charge: str,
+    currency: str,
+) -> dict[str, str]:
+    """Returns the roles' passwords."""
+    from engine.admin import schema
+    from engine.money import parse_amount, parse_decimal
+
+    passwords = cluster.passwords() if cluster else schema.new_passwords()
+    schema.initialise(
+        settings.url("owner"),
+        passwords,
+        payments=payments,
+        markup=parse_decimal(markup.strip(), "--markup", 6),
+        minimum=parse_amount(minimum_charge.strip(), "--minimum-charge"),
+        currency=currency,
+    )
+    return passwords
+
+
+def _print_urls(settings: "Settings", passwords: dict[str, str]) -> None:
+    from engine.admin import schema
+    from portal.settings import ROLES, url_variable
+
+    click.echo("Give these to `serve`. They are shown only now.", err=True)
+    for role in ROLES:
+        url = schema.role_url(settings.url("owner"), role, passwords[role])
+        click.echo(f"{url_variable(role)}='{url}'" if "&" in url else f"{url_variable(role)}={url}")
+
+
+@click.command()
+@click.option("--payments", type=_MODES, required=True, help="Never changes afterwards.")
+@click.option(
+    "--markup", default=DEFAULT_TERMS["markup"], show_default=True, help="charge = cost × markup"
+)
+@click.option("--minimum-charge", default=DEFAULT_TERMS["minimum_charge"], show_default=True)
+@click.option("--currency", default=DEFAULT_TERMS["currency"], show_default=True)
+def init(payments: str, markup: str, minimum_charge: str, currency: str) -> None:
+    """Create the schema and roles, pin these values, and load the price book."""
+    with session.database(create=True) as (settings, cluster):
+        passwords = initialise(settings, cluster, payments, markup, minimum_charge, currency)
+        click.echo(f"Initialised for {payments} payments, with a markup of {markup}.", err=True)
+        if currency.strip().upper() != "USD":
+            click.echo(
+                "Catalogue prices are in USD: run `turnledger prices exchange-rate RATE`.", err=True
+            )
+        if cluster is None:
+            _print_urls(settings, passwords)
+
+
+@click.command()
+def migrate() -> None:
+    """Bring the schema up to date. Several nodes may run this at once."""
+    from engine.admin import schema
+
+    with session.database() as (settings, _), schema.as_owner(settings.url("owner")) as owner:
+        if (before := schema.revision(owner.tx)) is None:
+            schema.check_current(owner.tx)
+        owner.migrate()
+        after = schema.revision(owner.tx)
+    click.echo(
+        "The schema is up to date." if before == after else f"Migrated from {before} to {after}."
+    )
+
+
+@click.command()
+@click.option("--markup", help="By default, as it is.")
+@click.option("--minimum-charge", help="By default, as it is.")
+def pin(markup: str | None, minimum_charge: str | None) -> None:
+    """Pin a new markup or minimum charge. Earlier rows keep theirs."""
+    from engine.admin import schema
+    from engine.money import format_amount, parse_amount, parse_decimal
+    from portal.accounts import audit_log
+
+    with session.database() as (settings, _), schema.as_owner(settings.url("owner")) as owner:
+        schema.check_current(owner.tx)
+        [(factor, minimum)] = owner.tx.tuples(
+            "SELECT markup, minimum FROM markups ORDER BY pinned_at DESC LIMIT 1"
+        )
+        factor = parse_decimal(markup.strip(), "--markup", 6) if markup else factor
+        minimum = (
+            parse_amount(minimum_charge.strip(), "--minimum-charge") if minimum_charge else minimum
+        )
+        terms = f"markup {factor}, minimum charge {format_amount(minimum)}"
+        if markup or minimum_charge:
+            owner.pin(factor, minimum)
+            audit_log.record(owner.tx, session.ACTOR, "markup pinned", None, terms)
+    click.echo(f"Pinned: {terms}.")
+
+
+@click.command()
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+def backup(file: Path) -> None:
+    """Copy the whole database into FILE, from one snapshot."""
+    from engine.admin.backup import backup
+
+    with session.database() as (settings, _), session.progress("Bytes copied") as advance:
+        backup(settings.url("owner"), file, advance)
+    click.echo(f"Wrote {file}. It holds secrets; keep it private.")
+
+
+@click.command()
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+def restore(file: Path) -> None:
+    """Load a backup into an empty database."""
+    from engine.admin import schema
+    from engine.admin.backup import restore
+
+    with session.database(create=True) as (settings, cluster):
+        passwords = cluster.passwords() if cluster else schema.new_passwords()
+        with session.progress("Bytes loaded") as advance:
+            restore(settings.url("owner"), passwords, file, advance)
+        click.echo("Restored. Now run `turnledger verify` and `turnledger reconcile`.", err=True)
+        if cluster is None:
+            _print_urls(settings, passwords)
+
+
+@click.command()
+def distribute() -> None:
+    """Shard tenant data across a Citus cluster, by tenant."""
+    from engine.admin.citus import distribute
+
+    with session.database() as (settings, _):
+        done = distribute(settings.url("owner"))
+    click.echo("Distributed. Restart `serve`." if done else "Already distributed.")
+
+
+@click.command("db-url")
+@click.option("--role", type=click.Choice(["portal", "ingest", "payments", "owner"]), required=True)
+def db_url(role: str) -> None:
+    """Print a role's URL. The private cluster then runs until `db-stop` or the end of `serve`."""
+    with session.database() as (settings, cluster):
+        click.echo(settings.url(role))
+        if cluster is not None:
+            cluster.keep_running(True)
+
+
+@click.command("db-stop")
+def db_stop() -> None:
+    """Stop the private cluster, unless another command is using it."""
+    with session.database() as (_, cluster):
+        if cluster is not None:
+            cluster.keep_running(False)
+
+
+COMMANDS = [init, migrate, pin, backup, restore, distribute, db_url, db_stop]

@@ -1,0 +1,101 @@
+"""Commands that keep running."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import click
+
+from portal.cli import session
+from portal.cli.database import DEFAULT_TERMS, initialise
+
+if TYPE_CHECKING:
+    from portal.runtime import Runtime
+    from portal.settings import Settings
+
+_host = click.option("--host", default="127.0.0.1", show_default=True)
+_port = click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True)
+
+
+def _serve(
+    settings: "Settings | None",
+    host: str,
+    port: int,
+    workers: int | None,
+    with_worker: bool,
+    log_level: str,
+    on_ready: Callable[["Runtime"], None],
+) -> None:
+    from engine.admin import schema
+    from portal import serve
+
+    with session.database(settings, create=True) as (settings, cluster):
+        if cluster is not None:
+            with schema.as_owner(settings.url("owner")) as owner:
+                empty = schema.revision(owner.tx) is None
+            if empty:
+                click.echo(f"Setting up a sandbox in {settings.home}", err=True)
+                initialise(settings, cluster, "sandbox", **DEFAULT_TERMS)
+        try:
+            serve.serve(
+                settings,
+                cluster,
+                host=host,
+                port=port,
+                workers=workers or serve.default_workers(),
+                with_worker=with_worker,
+                log_level=log_level,
+                on_ready=on_ready,
+            )
+        finally:
+            if cluster is not None:
+                cluster.keep_running(False)
+
+
+@click.command()
+@_host
+@_port
+@click.option(
+    "--workers",
+    type=click.IntRange(1, 256),
+    help="Web processes. [default: half the cores, up to 4]",
+)
+@click.option("--no-worker", is_flag=True, help="Leave background work to `turnledger worker`.")
+def serve(host: str, port: int, workers: int | None, no_worker: bool) -> None:
+    """Run the portal, the API and the background worker."""
+
+    def announce(runtime: "Runtime") -> None:
+        click.echo(
+            f"turnledger ({runtime.deployment.payments}) is at {runtime.settings.listen_url}"
+        )
+
+    _serve(None, host, port, workers, not no_worker, "INFO", announce)
+
+
+@click.command()
+@_host
+@_port
+def demo(host: str, port: int) -> None:
+    """Run a sandbox of its own, with sample data."""
+    from portal import demo, settings
+
+    own = settings.Settings(settings.load().home / "demo")
+    _serve(
+        own, host, port, None, True, "WARNING", lambda runtime: click.echo(demo.prepare(runtime))
+    )
+
+
+@click.command()
+def worker() -> None:
+    """Run the background worker alone. Several may run at once."""
+    import logging.config
+
+    from portal import logs
+    from portal.serve import run_worker
+
+    logging.config.dictConfig(logs.config("INFO"))
+    with session.connected() as runtime:
+        runtime.check_roles()
+        run_worker(runtime)
+
+
+COMMANDS = [serve, demo, worker]

@@ -1,0 +1,97 @@
+"""One process's connections: the three roles, the engine and Stripe."""
+
+import hmac
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from engine import deployment
+from engine.admin import schema
+from engine.billing import Billing
+from engine.db import Database
+from engine.errors import Misconfigured
+from portal.accounts.keys import KeyCache
+from portal.settings import Settings, url_variable
+
+if TYPE_CHECKING:
+    from engine.payments.gateway import Gateway, StripeSettings
+    from sandbox.server import StandIn
+
+
+class Runtime:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.portal = Database(settings.url("portal"))
+        self.ingest = Database(settings.url("ingest"), 2)
+        self.payments = Database(settings.url("payments"), 6)
+        self.reports = Database(settings.replica_url) if settings.replica_url else self.portal
+        self.billing = Billing(self.ingest)
+        self.keys = KeyCache(self.portal)
+        self._stand_in: StandIn | None = None
+        with self.portal.transaction(read_only=True) as tx:
+            schema.check_current(tx)
+            self.deployment = deployment.load(tx)
+            self._secret: str = tx.value("SELECT secret FROM deployment")
+
+    def secret_for(self, purpose: str) -> str:
+        """The same on every node, with nothing to configure."""
+        return hmac.new(self._secret.encode(), purpose.encode(), "sha256").hexdigest()
+
+    def check_roles(self) -> None:
+        """The database enforces nothing against its owner, so the service must not be it."""
+        for role, database in [
+            ("portal", self.portal),
+            ("ingest", self.ingest),
+            ("payments", self.payments),
+        ]:
+            with database.transaction(read_only=True) as tx:
+                [(name, mighty)] = tx.tuples(
+                    """SELECT rolname, rolsuper OR rolbypassrls OR pg_has_role(
+                           (SELECT relowner FROM pg_class WHERE oid = 'wallets'::regclass), 'MEMBER')
+                       FROM pg_roles WHERE rolname = current_user"""
+                )
+                expected = schema.role_name(tx.value("SELECT current_database()"), role)
+            if mighty or name != expected:
+                raise Misconfigured(
+                    f"{url_variable(role)} must connect as {expected}, with no further rights"
+                )
+
+    @property
+    def _webhook_secret(self) -> str:
+        if self.deployment.sandbox and not self.settings.stripe_webhook_secret:
+            return f"whsec_{self.secret_for('stand-in')}"
+        return self.settings.stripe_webhook_secret
+
+    def start_stand_in(self, endpoint: str | None = None) -> "StandIn":
+        from sandbox.server import StandIn
+
+        currency = self.deployment.currency.code
+        self._stand_in = StandIn(self.payments.url, self._webhook_secret, currency, endpoint)
+        self.settings = replace(self.settings, stand_in_url=self._stand_in.url)
+        return self._stand_in
+
+    def stripe_settings(self) -> "StripeSettings":
+        from engine.payments.gateway import StripeSettings
+        from sandbox.server import TRIAL_CODE
+
+        settings = self.settings
+        key, codes = settings.stripe_key, settings.promotion_codes
+        if self.deployment.sandbox:
+            key, codes = "sk_test_sandbox", codes or (TRIAL_CODE,)
+            if settings.stand_in_url is None:
+                self.start_stand_in()
+        url = self.settings.stand_in_url
+        return StripeSettings(key, self._webhook_secret, url, settings.stripe_tax, codes)
+
+    @cached_property
+    def gateway(self) -> "Gateway":
+        # The Stripe SDK is slow to import, and most commands never call it.
+        from engine.payments.gateway import Gateway
+
+        return Gateway(Billing(self.payments), self.deployment, self.stripe_settings())
+
+    def close(self) -> None:
+        if self._stand_in is not None:
+            self._stand_in.stop()
+        for database in (self.portal, self.ingest, self.payments, self.reports):
+            database.close()
