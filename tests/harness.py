@@ -1,0 +1,386 @@
+"""A whole deployment to test against: its own database, a real `serve`, and the stand-in.
+
+Money reaches a test's wallet as it reaches anyone's: through Checkout.
+"""
+
+import functools
+import itertools
+import os
+import re
+import secrets
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from decimal import Decimal
+from pathlib import Path
+from unittest import mock
+
+import psycopg
+import requests
+from psycopg.conninfo import make_conninfo
+
+from engine import tenants, upkeep, wallets
+from engine.admin import citus, schema
+from engine.audit.verify import verify
+from engine.money import format_amount, parse_amount
+from engine.payments import checkout, settlement
+from engine.periods import utcnow
+from engine.pricing import catalogue, changes
+from portal import settings
+from portal.accounts import keys, users
+from portal.runtime import Runtime
+
+SHARED = Path(__file__).parents[2] / "shared"
+TURNLEDGER = str(Path(sys.executable).with_name("turnledger"))
+CITUS_URL = os.environ.get("TURNLEDGER_TEST_CITUS_URL")
+PASSWORD = "correct horse battery"
+CARD = "4242424242424242"
+# A million input tokens of the test model cost 3, so 100,000 cost 0.30.
+RATES = {"input": "3", "cache_read": "0.30", "cache_write": "3.75", "output": "15"}
+
+_numbers = itertools.count()
+_catalogue = functools.cache(lambda entries=catalogue.entries: list(entries()))
+_password_hash = functools.cache(lambda: users.hash_password(PASSWORD))
+
+
+def usd(text):
+    return -usd(text[1:]) if text.startswith("-") else parse_amount(text, "amount")
+
+
+def unique(prefix):
+    return f"{prefix}-{next(_numbers)}"
+
+
+def turn(tenant, costing="0.10", event_id=None, **more):
+    """A turn of the `penny` model, whose cost is a millionth for each input token."""
+    return {
+        "tenant": tenant.id,
+        "event_id": event_id or unique("turn"),
+        "provider": "test",
+        "model": "penny",
+        "tokens": {"input": int(Decimal(costing) * 1_000_000)},
+    } | more
+
+
+def hold(tenant, amount="0.10", event_id=None, **more):
+    return {
+        "tenant": tenant.id,
+        "event_id": event_id or unique("turn"),
+        "provider": "test",
+        "model": "penny",
+        "max_input_tokens": int(Decimal(amount) * 1_000_000),
+        "max_output_tokens": 0,
+    } | more
+
+
+def event(tenant, units=1, event_id=None, **more):
+    """Units of the `page` meter, at 0.01 each."""
+    fields = {"tenant": tenant.id, "event_id": event_id or unique("event"), "event_type": "page"}
+    return fields | {"units": units} | more
+
+
+def race(count, action):
+    """Run `action(n)` in `count` threads that start together."""
+    barrier = threading.Barrier(count)
+
+    def racer(n):
+        barrier.wait()
+        return action(n)
+
+    with ThreadPoolExecutor(count) as pool:
+        return list(pool.map(racer, range(count)))
+
+
+def eventually(check, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not (result := check()):
+        assert time.monotonic() < deadline, "the condition never came to hold"
+        time.sleep(0.05)
+    return result
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def clean_environment(**more):
+    kept = {k: v for k, v in os.environ.items() if not k.startswith("TURNLEDGER_") or "BIN" in k}
+    return kept | {"NO_PROXY": "127.0.0.1,localhost"} | more
+
+
+def run_cli(environment, *args, stdin=None, program=TURNLEDGER, **options):
+    command = [program, *map(str, args)]
+    return subprocess.run(
+        command,
+        env=environment,
+        input=stdin,
+        capture_output=True,
+        text=True,
+        timeout=900,
+        **options,
+    )
+
+
+def new_database(server_url):
+    """An empty database on the server; on Citus, on every node. Returns the owner's URL."""
+    name = f"t{secrets.token_hex(5)}"
+    with psycopg.connect(server_url, autocommit=True) as server:
+        nodes = [(server.info.host, server.info.port)]
+        if server_url == CITUS_URL:
+            nodes += server.execute("SELECT * FROM citus_get_active_worker_nodes()").fetchall()
+    for host, port in nodes:
+        with psycopg.connect(server_url, host=host, port=port, autocommit=True) as node:
+            node.execute(f"CREATE DATABASE {name}")
+        if server_url == CITUS_URL:
+            with psycopg.connect(server_url, host=host, port=port, dbname=name) as node:
+                node.execute("CREATE EXTENSION citus")
+    url = make_conninfo(server_url, dbname=name)
+    if server_url == CITUS_URL:
+        with psycopg.connect(url, autocommit=True) as coordinator:
+            coordinator.execute(f"ALTER DATABASE {name} SET citus.shard_count = 4")
+            coordinator.execute("SELECT citus_set_coordinator_host(%s, %s)", nodes[0])
+            for worker in nodes[1:]:
+                coordinator.execute("SELECT citus_add_node(%s, %s)", worker)
+    return url
+
+
+class Server:
+    """A `turnledger serve` process."""
+
+    def __init__(self, environment, log, *args, port=None, command=(TURNLEDGER, "serve")):
+        self.port, self.log = port or free_port(), log
+        self.url = f"http://127.0.0.1:{self.port}"
+        with open(log, "a") as output:
+            self.process = subprocess.Popen(
+                [*command, "--port", str(self.port), *args],
+                env=environment,
+                cwd=Path(log).parent,
+                stdout=output,
+                stderr=output,
+            )
+        try:
+            eventually(self.is_ready, 120)
+        except BaseException:
+            self.stop()
+            raise
+
+    def is_ready(self):
+        assert self.process.poll() is None, Path(self.log).read_text()[-3000:]
+        try:
+            return requests.get(f"{self.url}/healthz", timeout=5).ok
+        except requests.RequestException:
+            return False
+
+    def stop(self):
+        self.process.terminate()
+        return self.process.wait(60)
+
+
+class Api:
+    """The HTTP API with one key. Each thread keeps its own connection."""
+
+    def __init__(self, url, key):
+        self.url, self.key = url, key
+        self._local = threading.local()
+
+    def request(self, method, path, body=None, headers=None, **options):
+        if not hasattr(self._local, "session"):
+            self._local.session = requests.Session()
+            self._local.session.trust_env = False
+        headers = {"Authorization": f"Bearer {self.key}"} | (headers or {})
+        return self._local.session.request(
+            method, self.url + path, json=body, headers=headers, **{"timeout": 60} | options
+        )
+
+    def post(self, path, body=None, **options):
+        return self.request("POST", path, body, **options)
+
+    def get(self, path, **params):
+        return self.request("GET", path, params=params)
+
+    def all(self, path, **params):
+        """Every item of a list, across its pages."""
+        items = []
+        while True:
+            page = self.get(path, **params).json()
+            items += page["data"]
+            if page["next"] is None:
+                return items
+            params["cursor"] = page["next"]
+
+
+class Browser(requests.Session):
+    """Pages without a real browser: cookies, and the CSRF token on every form."""
+
+    def __init__(self, url):
+        super().__init__()
+        self.url, self.trust_env = url, False
+
+    def request(self, method, path, **options):
+        return super().request(
+            method, path if "://" in path else self.url + path, timeout=60, **options
+        )
+
+    def token(self):
+        return re.search(r'name="csrf_token" value="([^"]+)"', self.get("/forgot").text)[1]
+
+    def submit(self, path, follow=True, **fields):
+        return self.post(path, data={"csrf_token": self.token()} | fields, allow_redirects=follow)
+
+    def sign_in(self, email, password=PASSWORD):
+        return self.submit("/login", email=email, password=password)
+
+
+class Site:
+    """A deployment. `runtime` is this process's own connection to it."""
+
+    def __init__(
+        self, server_url, folder, *, payments="sandbox", markup="1", currency="USD", **variables
+    ):
+        self.folder, self.server = folder, None
+        self.owner_url, passwords = new_database(server_url), schema.new_passwords()
+        with mock.patch.object(catalogue, "entries", _catalogue):
+            terms = {"markup": Decimal(markup), "minimum": usd("0.001"), "currency": currency}
+            schema.initialise(self.owner_url, passwords, payments=payments, **terms)
+        if server_url == CITUS_URL:
+            citus.distribute(self.owner_url)
+        self.urls = {
+            role: schema.role_url(self.owner_url, role, passwords[role]) for role in passwords
+        }
+        self.urls["owner"] = self.owner_url
+        self.environment = clean_environment(
+            TURNLEDGER_HOME=str(folder),
+            **{settings.url_variable(role): url for role, url in self.urls.items()},
+            **{f"TURNLEDGER_{name.upper()}": value for name, value in variables.items()},
+        )
+        self.runtime = Runtime(settings.load(self.environment))
+        self.billing = self.runtime.billing
+        with self.staff() as tx:
+            changes.add_price(tx, "test", "penny", {"input": "1", "output": "2"})
+            changes.add_price(tx, "test", "model", RATES)
+            changes.add_meter(tx, "page", "0.01")
+        self.key = self.new_key("ingest", "manage")
+
+    def serve(self, *args):
+        """Start `serve`. This process then talks to that server's Stripe stand-in."""
+        self.server = Server(self.environment, self.folder / "serve.log", *args)
+        self.url, self.api = self.server.url, Api(self.server.url, self.key)
+        if self.runtime.deployment.sandbox:
+            [(port,)] = self.sql(
+                "SELECT body ->> 'port' FROM sandbox_objects WHERE id = 'listener'"
+            )
+            stand_in = f"http://127.0.0.1:{port}"
+            self.runtime.settings = replace(
+                self.runtime.settings, stand_in_url=stand_in, listen_url=self.url
+            )
+            self.runtime.__dict__.pop("gateway", None)
+        return self
+
+    def close(self):
+        if self.server is not None:
+            self.server.stop()
+        self.runtime.close()
+
+    @property
+    def gateway(self):
+        return self.runtime.gateway
+
+    @property
+    def stripe(self):
+        """The stand-in over plain HTTP, for its controls."""
+        return Api(self.gateway.settings.base_url, "sk_test_anything")
+
+    def control(self, path, **body):
+        reply = self.stripe.post(f"/sandbox/{path}", body)
+        assert reply.ok, reply.text
+        return reply.json()
+
+    def staff(self):
+        return self.runtime.portal.transaction(staff=True)
+
+    def sql(self, statement, params=None, role="owner"):
+        with psycopg.connect(self.urls[role]) as connection:
+            cursor = connection.execute(statement, params)
+            return cursor.fetchall() if cursor.description else cursor.rowcount
+
+    def tamper(self, statement, params=None):
+        """As a superuser, past every trigger and key."""
+        with psycopg.connect(self.owner_url) as connection:
+            connection.execute("SET LOCAL session_replication_role = replica")
+            assert connection.execute(statement, params).rowcount
+
+    @contextmanager
+    def locked(self, tenant):
+        with psycopg.connect(self.owner_url) as connection:
+            connection.execute("SELECT FROM wallets WHERE tenant = %s FOR UPDATE", [tenant.tenant])
+            yield
+
+    def cli(self, *args, stdin=None):
+        return run_cli(self.environment, *args, stdin=stdin)
+
+    def new_key(self, *scopes, tenant=None):
+        with self.staff() as tx:
+            return keys.create(tx, "test", scopes, tenant)
+
+    def tenant(self, balance=None, name=None, **options):
+        """A new tenant. A balance too small to pay in is left over from a larger top-up."""
+        tenant_id = unique("tenant")
+        with self.staff() as tx:
+            tenant, _ = tenants.create(tx, tenant_id, name or tenant_id.title(), **options)
+        if balance is not None:
+            paid = max(usd(balance), usd("1"))
+            self.top_up(tenant, format_amount(paid))
+            if paid > usd(balance):
+                self.billing.debit([turn(tenant, format_amount(paid - usd(balance)))])
+        return tenant
+
+    def start_topup(self, tenant, amount, **options):
+        back = f"{self.runtime.settings.listen_url}/checkout/{{}}/return".format
+        return checkout.start(self.gateway, tenant, usd(amount), back, **options)
+
+    def pay(self, checkout_url, card=CARD):
+        return requests.post(checkout_url, {"card_number": card}, allow_redirects=False, timeout=60)
+
+    def top_up(self, tenant, amount, card=CARD, **options):
+        topup = self.start_topup(tenant, amount, **options)
+        assert self.pay(topup.checkout_url, card).status_code == 303
+        return settlement.settle(self.gateway, topup.id)
+
+    def user(self, role, tenant=None):
+        email = f"{unique(role)}@example.com"
+        with self.staff() as tx:
+            users.grant(
+                tx, users.create(tx, email, _password_hash()), role, tenant and tenant.tenant
+            )
+        return email
+
+    def browser(self, role=None, tenant=None):
+        browser = Browser(self.url)
+        if role:
+            browser.email = self.user(role, tenant)
+            assert browser.sign_in(browser.email).ok
+        return browser
+
+    def wallet(self, tenant):
+        with self.runtime.payments.transaction() as tx:
+            return wallets.standing(tx, tenant.tenant, utcnow())
+
+    def balance(self, tenant):
+        return self.wallet(tenant).balance
+
+    def count(self, table, tenant):
+        return self.sql(f"SELECT count(*) FROM {table} WHERE tenant = %s", [tenant.tenant])[0][0]
+
+    def roll_up(self):
+        while upkeep.catch_up(self.gateway.billing):
+            pass
+
+    def faults(self, tenant=None):
+        return [str(fault) for fault in verify(self.runtime.payments, tenant)]
