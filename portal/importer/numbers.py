@@ -1,0 +1,71 @@
+"""Whole counts, however a spreadsheet has formatted them."""
+
+import re
+from decimal import Decimal
+
+from portal.importer.options import BadRow, Unclear, Unsettled, quote
+
+_MAX_CHARACTERS = 40
+_SCIENTIFIC = re.compile(r"([0-9])(?:[.,]([0-9]+))?[eE]\+?([0-9]{1,2})")
+_SPACERS = "'’ \u00a0\u202f\u2009"
+
+
+def _pattern(mark: str, grouper: str) -> re.Pattern[str]:
+    # The second form groups by lakh and crore.
+    return re.compile(
+        rf"(?P<whole>[0-9]+|[1-9][0-9]{{0,2}}(?P<a>[{grouper}{_SPACERS}])[0-9]{{3}}((?P=a)[0-9]{{3}})*"
+        rf"|[1-9][0-9]?([{grouper}][0-9]{{2}})+[{grouper}][0-9]{{3}})([{mark}](?P<part>[0-9]*))?"
+    )
+
+
+_BY_MARK = {".": _pattern(".", ","), ",": _pattern(",", ".")}
+
+
+class Numbers:
+    """Learns the file's decimal mark from the values that allow only one."""
+
+    def __init__(self, mark: str | None) -> None:
+        self._patterns = {mark: _BY_MARK[mark]} if mark else _BY_MARK
+        self._seen: set[str] = set()
+        self._settled = False
+
+    def settle(self) -> None:
+        """Every value has been seen, so the evidence may now be used."""
+        self._settled = True
+
+    def read(self, text: str, field: str) -> int:
+        if len(text) > _MAX_CHARACTERS:
+            raise BadRow(f"{field} {quote(text)} is too long to be a count")
+        if text.isascii() and text.isdigit():
+            return int(text)
+        bare = text.strip().removeprefix("+")
+        if match := _SCIENTIFIC.fullmatch(bare):
+            if len(match[2] or "") < int(match[3]):
+                raise Unclear(
+                    f"{field} {quote(text)} may have been rounded by a spreadsheet: "
+                    "format the column as a plain number and save it again"
+                )
+            readings = {Decimal(bare.replace(",", "."))}
+        else:
+            readings = self._readings(bare)
+        if len(readings) > 1:
+            mark, other = (".", ",") if "." in bare else (",", ".")
+            raise Unsettled(
+                f"{field} {quote(text)} is ambiguous: give --decimal-mark '{other}' if it means "
+                f"{bare.replace(mark, '')}, or --decimal-mark '{mark}' if those are decimals"
+            )
+        if not readings or (value := readings.pop()) != int(value):
+            raise BadRow(f"{field} {quote(text)} is not a whole number of 0 or more")
+        return int(value)
+
+    def _readings(self, text: str) -> set[Decimal]:
+        by_mark = {
+            mark: Decimal(f"{re.sub('[^0-9]', '', match['whole'])}.{match['part'] or 0}")
+            for mark, pattern in self._patterns.items()
+            if (match := pattern.fullmatch(text))
+        }
+        if len(by_mark) == 1:
+            self._seen.update(by_mark)
+        elif by_mark and self._settled and len(self._seen) == 1:
+            return {by_mark[mark] for mark in self._seen}
+        return set(by_mark.values())
