@@ -5,6 +5,7 @@ import re
 
 from turnledger_client.transport import Json
 from turnledger_client.turn import Turn
+from turnledger_client.usage import field
 
 CUT_OFF_TAG = "turnledger:cut-off"
 
@@ -52,6 +53,7 @@ class Events:
     def conclude(self) -> None:
         """Anthropic counts the input at the start, but the output only at the end."""
         if self._provisional:
+            self._provisional = False
             self._turn.tag(CUT_OFF_TAG)
 
     def _read(self, raw: bytes) -> bool:
@@ -78,6 +80,12 @@ class Events:
             (event.get("usage") or kind == "message_start" or kind in _LAST or not turn.answered)
             and turn.observe(event)
         )
+        if (
+            kind == "content_block_start"
+            and field(event.get("content_block"), "type") == "fallback"
+        ):
+            # Another model takes over from the one that the stream began with.
+            turn.observe(event["content_block"].get("to"))
         if counted:
             self._provisional = kind == "message_start"
         if text:
