@@ -51,9 +51,9 @@ def scaled(value: Decimal, places: int) -> int:
     return int(value.scaleb(places, EXACT))
 
 
-def plain(value: Decimal) -> str:
+def plain(value: Decimal | int) -> str:
     """No exponent and no trailing zeros."""
-    return format(value.normalize(EXACT), "f")
+    return format(Decimal(value).normalize(EXACT), "f")
 
 
 def format_amount(nanos: Nanos) -> str:

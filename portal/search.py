@@ -91,10 +91,13 @@ def _by_name(tx: Tx, text: str) -> Iterator[Hit]:
             [text.lower()],
         ):
             yield Hit(key, role.capitalize(), text.lower())
+    # In the C locale lower() knows only ASCII, so the query's other letters are mapped by hand.
+    accented = "".join(c for c in set(text.lower()) if not c.isascii() and len(c.upper()) == 1)
     for key, name in tx.tuples(
         f"""SELECT tenant, name FROM tenants
-            WHERE strpos(lower(concat(id, ' ', name, ' ', email) COLLATE "default"), lower(%(text)s)) > 0
-            ORDER BY lower(id) <> lower(%(text)s), id LIMIT {LIMIT}""",
-        {"text": text},
+            WHERE strpos(translate(lower(concat(id, ' ', name, ' ', email)), %(upper)s, %(lower)s),
+                         %(text)s) > 0
+            ORDER BY lower(id) <> %(text)s, id LIMIT {LIMIT}""",
+        {"text": text.lower(), "upper": accented.upper(), "lower": accented},
     ):
         yield Hit(key, "Tenant", name)

@@ -33,10 +33,9 @@ def decimal(text: str, field: str, currency: Currency) -> str:
             could_group and (currency.step == UNIT or (typed.startswith("$") and last[1] == ","))
         )
         if could_group and not groups:
-            raise Invalid(
-                f"is {bare} meant as {head}{last[2]} or as {head}.{last[2]}0? Type the one you mean",
-                field,
-            )
+            small = f"{head}.{last[2]}0" if int(last[2]) else head
+            question = f"is {bare} meant as {head}{last[2]} or as {small}? Type the one you mean"
+            raise Invalid(question, field)
         if not groups:
             whole, fraction = head or "0", last[2]
     separators = set(re.findall(r"[^0-9]", whole))

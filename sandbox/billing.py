@@ -42,6 +42,7 @@ def create_invoice(objects: Objects, params: Object) -> Object:
         **_pick(params, "customer", "currency", "metadata", "auto_advance", "description"),
         status="draft",
         billing_reason="manual",
+        subscription=None,
         collection_method=method,
         customer_email=customer["email"],
         due_date=now() + params["days_until_due"] * 86_400 if method == "send_invoice" else None,

@@ -14,6 +14,20 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--long", action="store_true", help="a million turns and 100 kills in the fault run"
+    )
+
+
+@pytest.fixture
+def own_cluster(tmp_path):
+    """A server that a test may kill."""
+    cluster = Cluster(tmp_path / "primary")
+    with cluster.running():
+        yield cluster
+
+
 @pytest.fixture(scope="session")
 def postgres(tmp_path_factory):
     """A superuser's URL on the server under test."""

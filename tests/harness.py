@@ -14,12 +14,13 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from decimal import Decimal
 from pathlib import Path
 from unittest import mock
 
+import psutil
 import psycopg
 import requests
 from psycopg.conninfo import make_conninfo
@@ -104,6 +105,23 @@ def eventually(check, seconds=20):
     return result
 
 
+def cmdline(process):
+    try:
+        return process.cmdline()
+    except psutil.Error:
+        return []
+
+
+def kill_postgres(cluster):
+    """SIGKILL the server and all its children at once."""
+    server = cluster.server()
+    server.suspend()
+    for process in (*server.children(), server):
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    eventually(lambda: cluster.server() is None)
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -177,6 +195,17 @@ class Server:
             return requests.get(f"{self.url}/healthz", timeout=5).ok
         except requests.RequestException:
             return False
+
+    def children(self):
+        """The web processes and the background worker."""
+        found = psutil.Process(self.process.pid).children()
+        return [child for child in found if "spawn_main" in " ".join(cmdline(child))]
+
+    def peak_megabytes(self):
+        status = [Path(f"/proc/{child.pid}/status") for child in self.children()]
+        if not status[0].exists():
+            return max(child.memory_info().rss for child in self.children()) >> 20
+        return max(int(re.search(r"VmHWM:\s*(\d+)", file.read_text())[1]) for file in status) >> 10
 
     def stop(self):
         self.process.terminate()
@@ -282,6 +311,11 @@ class Site:
             )
             self.runtime.__dict__.pop("gateway", None)
         return self
+
+    def reroute(self, roles=("portal", "ingest", "payments"), **place):
+        """Make the next `serve` reach the database another way."""
+        for role in roles:
+            self.environment[settings.url_variable(role)] = make_conninfo(self.urls[role], **place)
 
     def close(self):
         if self.server is not None:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 # A change starts this long after it is written, so that it has committed, and every process
 # can see it, by the time it applies.
 LEAD = timedelta(milliseconds=250)
-_SYNC_LEAD = timedelta(seconds=3)
+SYNC_LEAD = timedelta(seconds=3)
 # "Now" on the caller's clock is a moment ago on ours.
 _CLOCK_SLACK = timedelta(seconds=5)
 
@@ -31,7 +31,7 @@ _CLOCK_SLACK = timedelta(seconds=5)
 def wait_until_in_force(start: datetime) -> None:
     """After the commit: let a change that starts at once begin before the caller goes on."""
     remaining = start - utcnow()
-    if timedelta() < remaining <= _SYNC_LEAD:
+    if timedelta() < remaining <= SYNC_LEAD:
         time.sleep(remaining.total_seconds())
 
 
@@ -130,7 +130,7 @@ def sync_catalogue(tx: Tx, entries: Iterable["Entry"], *, apply: bool) -> list[C
             changes.append(Change(entry, before, (entry.provider, entry.model) in own))
     if apply and changes:
         rows = [(c.entry.provider, c.entry.model, c.entry.names, c.entry.cards) for c in changes]
-        _insert(tx, "catalogue", utcnow() + _SYNC_LEAD if latest else utcnow(), rows)
+        _insert(tx, "catalogue", utcnow() + SYNC_LEAD if latest else utcnow(), rows)
     return changes
 
 

@@ -1,6 +1,7 @@
 """Commands that work on the books."""
 
 import sys
+import time
 from typing import TYPE_CHECKING
 
 import click
@@ -127,6 +128,8 @@ def sync(dry_run: bool) -> None:
         found = changes.sync_catalogue(tx, catalogue.entries(), apply=not dry_run)
         if found and not dry_run:
             audit_log.record(tx, session.ACTOR, "catalogue synced", None, f"{len(found)} models")
+    if found and not dry_run:
+        time.sleep(changes.SYNC_LEAD.total_seconds())
     for change in found:
         before, after = (
             _headline(change.before) if change.before else "new",

@@ -43,9 +43,8 @@ def money_text(nanos: Nanos) -> str:
 def money(nanos: Nanos, signed: bool = False) -> Markup:
     """Always exact. Digits beyond the cent are quieter, unless they are all there is."""
     head, tail = _parts(format_amount(nanos), signed)
-    if not tail or abs(nanos) < UNIT // 100:
-        return Markup('<span class="money">{}{}</span>').format(head, tail)
-    return Markup('<span class="money">{}<small>{}</small></span>').format(head, tail)
+    tag = "b" if abs(nanos) < UNIT // 100 else "i"
+    return Markup(f'<span class="money">{{}}<{tag}>{{}}</{tag}></span>').format(head, tail)
 
 
 def roughly(nanos: Nanos) -> Nanos:
@@ -54,7 +53,7 @@ def roughly(nanos: Nanos) -> Nanos:
 
 
 def price(value: Decimal | int) -> str:
-    return "".join(_parts(plain(Decimal(value)), False))
+    return "".join(_parts(plain(value), False))
 
 
 def moment(value: datetime, seconds: bool = False) -> Markup:

@@ -47,7 +47,7 @@ def _chart(rows: list[DayOfItem], start: date, end: date) -> Chart:
         days[row.day][place.get((row.item, row.metered), _SERIES)] += row.charge
     peak = max(max(map(sum, days.values())), 10)
     unit = 10 ** (len(str(peak)) - 1)
-    top = next(step * unit for step in (1, 2, 3, 4, 6, 8, 10) if step * unit >= peak)
+    top = next(step * unit for step in (1, 2, 3, 4, 5, 6, 8, 10) if step * unit >= peak)
     return Chart(series, list(days.items()), top)
 
 

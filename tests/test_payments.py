@@ -1,0 +1,535 @@
+"""A wallet agrees with Stripe, whatever Stripe sends, in whatever order, or fails to send."""
+
+import json
+import random
+import time
+from fractions import Fraction
+
+import pytest
+import requests
+import stripe
+
+from engine import topup_rows
+from engine.audit.reconcile import reconcile
+from engine.errors import Invalid, Unavailable
+from engine.outcomes import Held
+from engine.payments import auto_topup, hints, settlement
+from engine.periods import utcnow
+from tests.harness import CARD, SHARED, Site, eventually, hold, race, turn, usd
+
+DECLINED, DISPUTED, INQUIRY = "4000000000000002", "4000000000000259", "4000000000001976"
+NEEDS_AUTHENTICATION, BANK = "4000002760003184", "000123456789"
+SECRET = "whsec_for_tests"
+
+
+@pytest.fixture(scope="module")
+def shop(postgres, tmp_path_factory):
+    """A site whose stand-in these tests may tell to misbehave."""
+    codes = "trial5, HALF,EUROS"
+    site = Site(
+        postgres,
+        tmp_path_factory.mktemp("shop"),
+        stripe_webhook_secret=SECRET,
+        promotion_codes=codes,
+    )
+    yield site.serve("--no-worker")
+    site.close()
+
+
+@pytest.fixture(autouse=True)
+def well_behaved(shop):
+    yield
+    shop.control("controls")
+
+
+def kinds(site, tenant):
+    entries = site.api.all(f"/v1/tenants/{tenant.id}/ledger")
+    return [(entry["kind"], entry["amount"]) for entry in reversed(entries)]
+
+
+def status(site, topup):
+    with site.staff() as tx:
+        return topup_rows.find(tx, topup.id)
+
+
+def refund(site, topup, cents=None):
+    amount = {"amount": cents} if cents else {}
+    return site.gateway.api.refunds.create({"payment_intent": topup.payment_intent} | amount).id
+
+
+def dispute_of(site, topup):
+    return site.gateway.api.disputes.list({"payment_intent": topup.payment_intent}).data[0].id
+
+
+def webhook(site, about, secret=SECRET, at=None, **fields):
+    body = json.dumps(
+        {"id": "evt_1", "object": "event", "livemode": False, "data": {"object": about}} | fields
+    )
+    signature = stripe.WebhookSignature.generate_signature_header(body, secret, at)
+    return requests.post(
+        f"{site.url}/webhooks/stripe", body, headers={"Stripe-Signature": signature}, timeout=30
+    )
+
+
+def paid_unseen(site, tenant, amount, card=CARD):
+    """Paid at Stripe, with every webhook lost."""
+    site.control("controls", drop=1)
+    topup = site.start_topup(tenant, amount)
+    site.pay(topup.checkout_url, card)
+    return topup, site.gateway.api.checkout.sessions.retrieve(topup.session).to_dict()
+
+
+def test_a_repeated_request_opens_one_checkout_and_credits_once(shop):
+    tenant = shop.tenant()
+
+    def ask(amount):
+        return shop.api.post(
+            f"/v1/tenants/{tenant.id}/topups", {"amount": amount}, headers={"Idempotency-Key": "k"}
+        )
+
+    replies = race(5, lambda _: ask("100"))
+    assert len({(r.status_code, r.json()["id"], r.json()["checkout_url"]) for r in replies}) == 1
+    assert ask("50").status_code == 409
+    for _ in range(2):
+        assert shop.pay(replies[0].json()["checkout_url"]).status_code == 303
+
+    assert kinds(shop, tenant) == [("topup", "100.00")]
+    assert ask("100.00").json()["status"] == "paid"
+    customer = shop.gateway.customer(tenant)
+    assert len(shop.gateway.api.checkout.sessions.list({"customer": customer}).data) == 1
+
+
+def test_one_payment_delivered_five_times_at_once_under_two_ids_is_credited_once(shop):
+    tenant = shop.tenant("20")
+    _, session = paid_unseen(shop, tenant, "30")
+
+    replies = race(5, lambda n: webhook(shop, session, id=f"evt_{n % 2}"))
+
+    assert ({reply.status_code for reply in replies}, shop.balance(tenant)) == ({200}, usd("50"))
+
+
+def test_nothing_is_credited_on_a_bad_signature_or_on_the_webhooks_word(shop):
+    tenant = shop.tenant()
+    _, paid = paid_unseen(shop, tenant, "30")
+    unpaid = shop.start_topup(tenant, "40")
+    lie = paid | {"id": unpaid.session, "metadata": {"turnledger_topup": unpaid.id}}
+
+    for secret, at in [("", None), ("whsec_wrong", None), (SECRET, int(time.time()) - 400)]:
+        assert webhook(shop, paid, secret, at).status_code == 400
+    for body in (b"{}", b"\xff"):
+        assert requests.post(f"{shop.url}/webhooks/stripe", body, timeout=30).status_code == 400
+    for about, fields in [
+        (lie, {}),
+        (paid, {"livemode": True}),
+        (paid | {"metadata": {}, "payment_intent": "pi_theirs"}, {}),
+        (paid | {"metadata": {"turnledger_topup": "top_0000000abcdef"}}, {}),
+        ({"object": "invoice", "id": "in_theirs"}, {}),
+    ]:
+        assert webhook(shop, about, **fields).status_code == 200
+    assert requests.get(f"{shop.url}/checkout/{unpaid.id}/return", timeout=30).ok
+
+    assert shop.balance(tenant) == 0
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"amount_subtotal": 100, "amount_total": 100},
+        {"currency": "eur"},
+        {"livemode": True},
+        {"amount_total": 1},
+    ],
+)
+def test_a_payment_in_another_amount_currency_or_mode_is_not_credited(shop, change):
+    tenant = shop.tenant()
+    topup, _ = paid_unseen(shop, tenant, "30")
+    shop.sql(
+        "UPDATE sandbox_objects SET body = body || %s WHERE id = %s",
+        [json.dumps(change), topup.session],
+    )
+
+    assert settlement.settle(shop.gateway, topup.id).status == "mismatch"
+    assert shop.balance(tenant) == 0
+
+
+def test_the_return_from_checkout_and_the_sweep_each_find_a_lost_webhook(shop):
+    tenant, memo = shop.tenant(), hints.sweep(shop.gateway)
+    first, _ = paid_unseen(shop, tenant, "10")
+    paid_unseen(shop, tenant, "20", DISPUTED)
+    assert shop.balance(tenant) == 0
+
+    assert (
+        "Payment received"
+        in requests.get(f"{shop.url}/checkout/{first.id}/return", timeout=30).text
+    )
+    refund(shop, status(shop, first), 400)
+    assert shop.balance(tenant) == usd("10")
+    shop.control("controls", failures=[{"call": "GET /v1/refunds"}])
+    hints.sweep(shop.gateway, hints.sweep(shop.gateway, memo))
+
+    assert sorted(kinds(shop, tenant)) == [
+        ("dispute", "-20.00"),
+        ("refund", "-4.00"),
+        ("topup", "10.00"),
+        ("topup", "20.00"),
+    ]
+
+
+def test_declined_delayed_failed_and_expired_payments(shop):
+    tenant = shop.tenant()
+    declined, slow, bounced, abandoned = (shop.start_topup(tenant, n) for n in "1234")
+
+    assert "declined" in shop.pay(declined.checkout_url, DECLINED).text
+    for topup in (slow, bounced):
+        shop.pay(topup.checkout_url, BANK)
+    assert [status(shop, t).status for t in (declined, slow)] == ["open", "processing"]
+    assert shop.balance(tenant) == 0
+
+    shop.control(f"payment_intents/{status(shop, slow).payment_intent}/succeed")
+    shop.control(f"payment_intents/{status(shop, bounced).payment_intent}/fail")
+    shop.gateway.api.checkout.sessions.expire(abandoned.session)
+    shop.pay(abandoned.checkout_url)
+
+    assert [status(shop, t).status for t in (slow, bounced, abandoned)] == [
+        "paid",
+        "failed",
+        "expired",
+    ]
+    assert kinds(shop, tenant) == [("topup", "2.00")]
+
+
+def test_a_refund_of_spent_credit_stops_the_guard_until_it_is_covered(shop):
+    tenant = shop.tenant()
+    topup = shop.top_up(tenant, "10")
+    shop.billing.debit([turn(tenant, "8")])
+
+    refund(shop, topup)
+
+    assert shop.balance(tenant) == usd("-8")
+    assert shop.billing.hold(hold(tenant)).code == "insufficient_balance"
+    assert shop.billing.debit([turn(tenant)])[0].code == "insufficient_balance"
+    shop.top_up(tenant, "9")
+    assert isinstance(shop.billing.hold(hold(tenant)), Held)
+    assert shop.faults(tenant) == []
+
+
+def test_failed_refunds_inquiries_and_disputes_won_and_lost(shop):
+    tenant = shop.tenant()
+    topup = shop.top_up(tenant, "100", INQUIRY)
+    failing = refund(shop, topup, 1000)
+    refund(shop, topup, 3000)
+    shop.control(f"refunds/{failing}/fail")
+    shop.control(f"disputes/{dispute_of(shop, topup)}/needs_response")
+    shop.control(f"disputes/{dispute_of(shop, topup)}/won")
+    shop.control(f"payment_intents/{topup.payment_intent}/dispute?amount=500")
+    shop.control(f"disputes/{dispute_of(shop, topup)}/lost")
+
+    assert kinds(shop, tenant) == [
+        ("topup", "100.00"),
+        ("refund", "-10.00"),
+        ("refund", "-30.00"),
+        ("reinstatement", "10.00"),
+        ("dispute", "-70.00"),
+        ("reinstatement", "70.00"),
+        ("dispute", "-5.00"),
+    ]
+    assert shop.faults(tenant) == []
+
+
+def test_only_listed_fixed_amount_codes_are_accepted_once_for_each_tenant(shop):
+    api, tenant = shop.gateway.api, shop.tenant()
+    for code, terms in [
+        ("HALF", {"percent_off": 50}),
+        ("EUROS", {"amount_off": 100, "currency": "eur"}),
+        ("UNLISTED", {"amount_off": 100, "currency": "usd"}),
+    ]:
+        promotion = {"type": "coupon", "coupon": api.coupons.create(terms).id}
+        api.promotion_codes.create({"code": code, "promotion": promotion})
+        with pytest.raises(Invalid, match="not valid"):
+            shop.start_topup(tenant, "20", promotion_code=code)
+
+    abandoned = shop.start_topup(tenant, "20", promotion_code="TRIAL5")
+    trial = shop.top_up(tenant, "5", promotion_code=" trial5 ")
+    shop.pay(abandoned.checkout_url)
+
+    assert (trial.status, trial.payment_intent, shop.balance(tenant)) == ("paid", None, usd("5"))
+    with pytest.raises(Invalid, match="already been used"):
+        shop.start_topup(tenant, "20", promotion_code="TRIAL5")
+    assert shop.sql("SELECT paid, discount FROM payments WHERE tenant = %s", [tenant.tenant]) == [
+        (0, usd("5"))
+    ]
+
+
+def test_tax_is_never_credit_and_reversals_are_in_proportion(new_site):
+    site = new_site(stripe_tax="on").serve("--no-worker")
+    tenant = site.tenant()
+    topup = site.top_up(tenant, "25", promotion_code="TRIAL5")
+    assert site.sql("SELECT paid, tax FROM payments") == [(usd("22"), usd("2"))]
+
+    refund(site, topup, 1100)
+    refund(site, topup)
+
+    assert kinds(site, tenant) == [("topup", "25.00"), ("refund", "-12.50"), ("refund", "-12.50")]
+
+
+@pytest.mark.parametrize("call", ["POST /v1/customers", "POST /v1/checkout/sessions"])
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_checkout_recovers_from_a_stored_500_without_a_second_object(shop, call, when):
+    tenant = shop.tenant()
+    shop.control("controls", failures=[{"call": call, "when": when}])
+    with pytest.raises(Unavailable):
+        shop.start_topup(tenant, "5", idempotency_key="k")
+
+    topup = shop.start_topup(tenant, "5", idempotency_key="k")
+
+    customers = [
+        c for c in shop.gateway.api.customers.list().data if c.metadata["tenant"] == tenant.id
+    ]
+    [session] = shop.gateway.api.checkout.sessions.list({"customer": customers[0].id}).data
+    assert (len(customers), session.id) == (1, topup.session)
+
+
+def with_auto_topup(site, card=CARD, cap="25"):
+    tenant = site.tenant()
+    site.top_up(tenant, "6", card, save_card=True)
+    auto_topup.enable(site.gateway, auto_topup.Rule(tenant.tenant, usd("5"), usd("10"), usd(cap)))
+    site.billing.debit([turn(tenant, "0.50") for _ in range(8)])
+    return tenant
+
+
+def charges_of(site, tenant):
+    intents = site.gateway.api.payment_intents.list(
+        {"customer": site.gateway.customer(tenant)}
+    ).data
+    return [intent.amount for intent in reversed(intents) if intent.status == "succeeded"]
+
+
+def test_auto_topup_makes_one_attempt_at_a_time_up_to_its_monthly_cap(shop):
+    tenant = with_auto_topup(shop)
+    for _ in range(3):
+        race(4, lambda _: auto_topup.run(shop.gateway))
+        shop.billing.debit([turn(tenant, "10")])
+
+    assert charges_of(shop, tenant) == [600, 1000, 1000]
+    assert shop.balance(tenant) == usd("2")
+
+
+@pytest.mark.parametrize(
+    "call", ["POST /v1/payment_intents", "/confirm", "GET /v1/payment_intents/"]
+)
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("forget", [False, True])
+def test_auto_topup_charges_once_after_a_stored_500_or_a_forgotten_key(shop, call, when, forget):
+    tenant = with_auto_topup(shop)
+    shop.control("controls", drop=1, failures=[{"call": call, "when": when}])
+
+    for _ in range(3):
+        auto_topup.run(shop.gateway)
+        if forget:
+            shop.control("forget-keys")
+        shop.sql("UPDATE topups SET checked_at = now() - interval '1 day' WHERE automatic")
+
+    assert (charges_of(shop, tenant), shop.balance(tenant)) == ([600, 1000], usd("12"))
+
+
+@pytest.mark.parametrize(
+    ("card", "reason"), [(CARD, "declined"), (NEEDS_AUTHENTICATION, "authenticate")]
+)
+def test_a_decline_or_a_request_for_authentication_pauses_auto_topup(shop, card, reason):
+    tenant = with_auto_topup(shop, card)
+    if card == CARD:
+        [(method,)] = shop.sql(
+            "SELECT payment_method FROM stripe_customers WHERE tenant = %s", [tenant.tenant]
+        )
+        shop.control(f"payment_methods/{method}/decline")
+
+    for _ in range(2):
+        auto_topup.run(shop.gateway)
+
+    assert shop.count("topups", tenant) == 2
+    page = shop.browser("owner", tenant).get(f"/t/{tenant.id}/").text
+    assert "Auto top-up is paused" in page
+    assert reason in page
+    assert shop.sql("SELECT kind FROM alerts WHERE tenant = %s", [tenant.tenant]) == [
+        ("payment.failed",)
+    ]
+
+
+def test_a_refund_does_not_set_off_auto_topup(shop):
+    tenant = with_auto_topup(shop)
+    refund(shop, shop.top_up(tenant, "20"))
+    auto_topup.run(shop.gateway)
+    assert charges_of(shop, tenant) == [600, 2000]
+
+
+def implied_by_stripe(api, session_id):
+    """What a payment is worth, worked out from Stripe's objects alone."""
+    session = api.checkout.sessions.retrieve(session_id)
+    if session.payment_status == "unpaid":
+        return 0
+    back = 0
+    if intent := session.payment_intent:
+        back += sum(
+            r.amount
+            for r in api.refunds.list({"payment_intent": intent}).data
+            if r.status != "failed"
+        )
+        for dispute in api.disputes.list({"payment_intent": intent}).data:
+            back -= sum(entry["amount"] for entry in dispute.to_dict()["balance_transactions"])
+    face = session.amount_subtotal * 10**7
+    return face - int(face * min(Fraction(back, session.amount_total or 1), 1))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_histories_with_unreliable_webhooks_end_as_stripe_implies(new_site, seed):
+    site = new_site(stripe_tax="on" if seed % 2 else "off").serve("--no-worker")
+    chance, api, memo = random.Random(seed), site.gateway.api, hints.sweep(site.gateway)
+    site.control("controls", hold=True, shuffle=True, duplicate=0.4, drop=0.5, seed=seed)
+    tenants, topups = [site.tenant() for _ in range(3)], []
+    outcomes = [
+        "needs_response",
+        "under_review",
+        "won",
+        "lost",
+        "warning_closed",
+        "appeal_under_review",
+    ]
+
+    def any_of(service):
+        return chance.choice([item.id for item in service.list({"limit": 100}).data] or ["none"])
+
+    for step in range(90):
+        deed = chance.choice(
+            [
+                "pay",
+                "pay",
+                "refund",
+                "refund",
+                "dispute",
+                "move",
+                "move",
+                "fail",
+                "bank",
+                "flush",
+                "spend",
+            ]
+        )
+        if deed == "pay":
+            code = "TRIAL5" if len(topups) < 3 else None
+            amount = "5" if step == 0 else f"{chance.randint(600, 9999) / 100:.2f}"
+            topups.append(site.start_topup(tenants[len(topups) % 3], amount, promotion_code=code))
+            site.pay(
+                topups[-1].checkout_url,
+                chance.choice([CARD, CARD, CARD, DISPUTED, INQUIRY, BANK, DECLINED]),
+            )
+        elif deed == "spend":
+            site.billing.debit([turn(chance.choice(tenants), "7")])
+        else:
+            # Stripe refuses the steps that make no sense, which leaves a valid history.
+            intent, cents = any_of(api.payment_intents), chance.randint(1, 6000)
+            site.stripe.post(
+                {
+                    "refund": f"/v1/refunds?payment_intent={intent}&amount={cents // 3 + 1}",
+                    "dispute": f"/sandbox/payment_intents/{intent}/dispute?amount={cents}",
+                    "move": f"/sandbox/disputes/{any_of(api.disputes)}/{chance.choice(outcomes)}",
+                    "fail": f"/sandbox/refunds/{any_of(api.refunds)}/fail",
+                    "bank": f"/sandbox/payment_intents/{intent}/{chance.choice(['succeed', 'fail'])}",
+                    "flush": "/sandbox/flush",
+                }[deed]
+            )
+
+    race(2, lambda n: site.control("flush") if n else hints.sweep(site.gateway, memo))
+
+    for tenant in tenants:
+        [(spent,)] = site.sql(
+            "SELECT coalesce(sum(charge), 0) FROM usage_events WHERE tenant = %s", [tenant.tenant]
+        )
+        worth = sum(implied_by_stripe(api, t.session) for t in topups if t.tenant == tenant.tenant)
+        assert site.balance(tenant) == worth - spent
+    running = site.sql(
+        """SELECT kind, sum(e.amount) OVER (PARTITION BY e.tenant, topup_id ORDER BY e.id), t.amount
+           FROM ledger_entries e JOIN topups t ON t.tenant = e.tenant AND t.id = topup_id"""
+    )
+    assert {kind for kind, _, _ in running} >= {"topup", "refund", "dispute"}
+    assert all(0 <= net <= face for _, net, face in running)
+    assert site.faults() == reconcile(site.gateway, utcnow()).drifts == []
+
+
+def test_the_worker_inside_serve_sweeps_and_the_stand_in_survives_a_restart(new_site):
+    site = new_site().serve("--no-worker")
+    tenant = site.tenant()
+    paid_unseen(site, tenant, "10")
+    waiting = site.start_topup(tenant, "5")
+    site.control("controls")
+    site.server.stop()
+
+    site.serve()
+
+    eventually(lambda: site.balance(tenant) == usd("10"))
+    site.pay(waiting.checkout_url)
+    assert site.balance(tenant) == usd("15")
+
+
+def test_the_stand_in_refuses_what_the_sdk_does_not_define(shop):
+    def error(path, **form):
+        return shop.stripe.post(path, data=form).json()["error"]
+
+    assert (
+        error("/v1/checkout/sessions", **{"payment_method_types[0]": "card"})["param"]
+        == "payment_method_types"
+    )
+    assert (
+        error("/v1/checkout/sessions", **{"line_items[0][cost]": "1"})["param"]
+        == "line_items[0][cost]"
+    )
+    assert error("/v1/refunds", amount="lots")["param"] == "amount"
+    assert (
+        requests.post(
+            f"{shop.stripe.url}/v1/refunds", auth=("sk_live_x", ""), timeout=30
+        ).status_code
+        == 401
+    )
+
+
+@pytest.mark.skipif(not SHARED.exists(), reason="Stripe's samples are not beside the checkout")
+def test_the_stand_ins_objects_have_stripes_shapes(shop):
+    tenant, api = shop.tenant(email="a@example.com"), shop.gateway.api
+    refund(shop, shop.top_up(tenant, "5", INQUIRY), 100)
+    customer = {"customer": shop.gateway.customer(tenant), "currency": "usd"}
+    api.invoice_items.create(
+        customer | {"amount": 100, "invoice": api.invoices.create(customer).id}
+    )
+
+    for kind, sample in json.loads((SHARED / "data" / "stripe-objects.json").read_text()).items():
+        path = "checkout/sessions" if kind == "checkout.session" else f"{kind}s"
+        ours = shop.stripe.get(f"/v1/{path}").json()["data"][0]
+        assert sample.keys() - ours.keys() == set(), kind
+        for name, value in sample.items():
+            assert None in (value, ours[name]) or type(ours[name]) is type(value), (kind, name)
+
+
+@pytest.mark.parametrize(
+    ("payments", "variables", "complaint"),
+    [
+        ("stripe-test", {"STRIPE_KEY": "sk_test_x"}, "WEBHOOK_SECRET"),
+        (
+            "stripe-test",
+            {"STRIPE_KEY": "sk_live_x", "STRIPE_WEBHOOK_SECRET": "whsec_x"},
+            "a test key",
+        ),
+        (
+            "stripe-live",
+            {"STRIPE_KEY": "sk_test_x", "STRIPE_WEBHOOK_SECRET": "whsec_x"},
+            "a live key",
+        ),
+    ],
+)
+def test_serve_refuses_to_start_without_a_secret_or_with_the_other_modes_key(
+    new_site, payments, variables, complaint
+):
+    result = new_site(payments=payments, **variables).cli("serve", "--port", "0", "--no-worker")
+    assert (result.returncode, complaint in result.stderr, "sk_live_x" in result.stderr) == (
+        1,
+        True,
+        False,
+    )
