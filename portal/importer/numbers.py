@@ -7,6 +7,7 @@ from portal.importer.options import BadRow, Unclear, Unsettled, quote
 
 _MAX_CHARACTERS = 40
 _SCIENTIFIC = re.compile(r"([0-9])(?:[.,]([0-9]+))?[eE]\+?([0-9]{1,2})")
+_FULL_WIDTH = str.maketrans("０１２３４５６７８９，．", "0123456789,.")
 _SPACERS = "'’ \u00a0\u202f\u2009"
 
 
@@ -38,7 +39,7 @@ class Numbers:
             raise BadRow(f"{field} {quote(text)} is too long to be a count")
         if text.isascii() and text.isdigit():
             return int(text)
-        bare = text.strip().removeprefix("+")
+        bare = text.translate(_FULL_WIDTH).strip().removeprefix("+")
         if match := _SCIENTIFIC.fullmatch(bare):
             if len(match[2] or "") < int(match[3]):
                 raise Unclear(
@@ -64,8 +65,8 @@ class Numbers:
             for mark, pattern in self._patterns.items()
             if (match := pattern.fullmatch(text))
         }
-        if len(by_mark) == 1:
+        if len(by_mark) == 1 and not self._settled:
             self._seen.update(by_mark)
-        elif by_mark and self._settled and len(self._seen) == 1:
+        elif len(by_mark) > 1 and self._settled and len(self._seen) == 1:
             return {by_mark[mark] for mark in self._seen}
         return set(by_mark.values())

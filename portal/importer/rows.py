@@ -44,7 +44,8 @@ class Reader:
             **dict.fromkeys(
                 ("tenant", "event_id", "user"), _cell_id if self._is_table else _json_id
             ),
-            **dict.fromkeys(("usage", "tokens"), _object),
+            "usage": _object,
+            "tokens": self._tokens,
             "occurred_at": self._moment,
             "tags": _tags,
         }
@@ -156,6 +157,14 @@ class Reader:
         if (type(cell) is int or (type(cell) is float and cell.is_integer())) and cell >= 0:
             return int(cell)
         raise BadRow(f"{field} must be a whole number of 0 or more")
+
+    def _tokens(self, cell: Any, field: str) -> Any:
+        if not isinstance(cell, dict):
+            return _object(cell, field)
+        return {
+            kind: self._count(count, f"tokens.{kind}") if kind in _TOKENS else count
+            for kind, count in cell.items()
+        }
 
     def _moment(self, cell: Any, field: str) -> datetime:
         if not isinstance(cell, str | int | float):

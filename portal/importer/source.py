@@ -202,6 +202,8 @@ def open_source(file: TextIO, options: Options) -> Source:
             "the file is a JSON document, not JSON Lines: put each object on a line of its own, "
             "as jq -c '.[]' does for an array"
         )
-    if first.startswith("{"):
+    # A stray line above the first object is refused like any other line that is not JSON.
+    objects = sum(line.startswith('{"') for line in head)
+    if first.startswith("{") or objects * 2 >= sum(1 for line in head if line.strip()) > 0:
         return JsonLines(file, columns)
     return Table(file, columns, head)

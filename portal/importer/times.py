@@ -121,10 +121,11 @@ class Times:
             if self._order not in days:
                 raise Unclear(f"occurred_at {quote(text)} does not fit --date-order {self._order}")
             return days[self._order]
-        self._possible.intersection_update(days)
         readings = set(days.values())
-        if len(readings) > 1 and self._settled:
-            readings = {days[order] for order in self._possible}
+        if not self._settled:
+            self._possible.intersection_update(days)
+        elif len(readings) > 1:
+            readings = {days[order] for order in self._possible & days.keys()}
         if len(readings) != 1:
             fixes = (f"--date-order {order} for {day:%d %B %Y}" for order, day in days.items())
             raise Unsettled(f"occurred_at {quote(text)} is ambiguous: give {' or '.join(fixes)}")

@@ -123,6 +123,13 @@ def test_columns_can_be_mapped_ignored_or_hold_json():
     assert "usage is not valid JSON" in bad
 
 
+def test_json_lines_may_spell_counts_loosely_and_follow_a_stray_line():
+    stray, row = read('# usage\n{"event_id": 7, "tokens": {"input": 5.0, "output": "１２"}}')
+
+    assert "not a JSON object" in stray
+    assert row == GIVEN | {"event_id": "7", "tokens": {"input": 5, "output": 12}}
+
+
 def test_a_row_of_totals_or_of_both_kinds_is_not_charged():
     zeros, both, total = read("event_id,units,input\na,2,0\nb,2,5\nTotal,4,0", meter="page")
 
