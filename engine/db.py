@@ -1,7 +1,10 @@
 """Connections and transactions. Everything is set per transaction, so a pooler may sit between."""
 
+import os
+import socket
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from decimal import Decimal
 from functools import cache
 from typing import Any, ClassVar, TypeAlias, TypeVar
@@ -139,6 +142,7 @@ class Database:
         self.url = url
         self.distributed = False
         self._settings = _SETTINGS
+        self._in_use: dict[Tx, float] = {}
         self._pool = pool.QueuePool(
             self._connect,  # type: ignore[arg-type]
             pool_size=size,
@@ -166,6 +170,16 @@ class Database:
 
     def close(self) -> None:
         self._pool.dispose()
+
+    def hang_up_stalled(self, seconds: float) -> None:
+        """Fail the transactions older than this. Keepalives miss a peer that is up but silent."""
+        for tx, began in list(self._in_use.items()):
+            if time.monotonic() - began > seconds:
+                with (
+                    suppress(OSError, psycopg.Error),
+                    socket.socket(fileno=os.dup(tx.connection.fileno())) as line,
+                ):
+                    line.shutdown(socket.SHUT_RDWR)
 
     @contextmanager
     def transaction(
@@ -205,6 +219,7 @@ class Database:
                     lease.invalidate()
                 raise
             finally:
+                del self._in_use[tx]
                 lease.close()
         except (psycopg.OperationalError, exc.TimeoutError) as error:
             reason = str(error).strip().partition("\n")[0]
@@ -215,9 +230,11 @@ class Database:
         for attempts_left in range(self._pool.size(), -1, -1):
             lease = self._pool.connect()
             tx = Tx(lease.dbapi_connection, self.distributed)  # type: ignore[arg-type]
+            self._in_use[tx] = time.monotonic()
             try:
                 tx.command(begin + self._settings)
             except psycopg.Error:
+                del self._in_use[tx]
                 lease.invalidate()
                 if not attempts_left:
                     raise

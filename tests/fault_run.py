@@ -20,6 +20,7 @@ from engine.periods import DAY, month_of, previous_month, utcnow
 from tests.harness import event, eventually, hold, kill_postgres, turn, usd
 
 _MAX_SECONDS = 3600
+_PATIENCE_SECONDS = 120
 
 
 class CommitCutter:
@@ -74,6 +75,7 @@ class CommitCutter:
         with suppress(OSError):
             while data := server.recv(1 << 20):
                 client.sendall(data)
+        with suppress(OSError):
             client.shutdown(socket.SHUT_RDWR)
 
 
@@ -245,7 +247,8 @@ class FaultRun:
 
     @staticmethod
     def _retrying(action):
-        for _ in range(2400):
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while time.monotonic() < deadline:
             with suppress(Unavailable, requests.RequestException, psycopg.OperationalError):
                 return action()
             time.sleep(0.05)

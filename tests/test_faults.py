@@ -4,6 +4,7 @@ import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from engine import committer, work
@@ -92,6 +93,23 @@ def test_with_the_database_down_the_answer_is_503_and_service_returns_by_itself(
     assert browser.get("/staff/").ok
 
 
+@pytest.mark.skipif(bool(CITUS_URL), reason="the server is not ours to stop")
+def test_a_connection_that_falls_silent_is_given_up(new_site):
+    site = new_site().serve("--no-worker")
+    sent = turn(site.tenant(postpaid=True))
+    site.api.post("/v1/turns", sent)
+    ours = "SELECT pid FROM pg_stat_activity WHERE usename = current_database() || '_ingest'"
+    silent = [psutil.Process(pid) for (pid,) in site.sql(ours)]
+    for backend in silent:
+        backend.suspend()
+    try:
+        assert site.api.post("/v1/turns", sent).status_code == 503
+        eventually(lambda: site.api.post("/v1/turns", sent).status_code == 200, 40)
+    finally:
+        for backend in silent:
+            backend.resume()
+
+
 def test_a_locked_wallet_delays_no_other_tenant(site):
     stuck, free = site.tenant("10"), site.tenant("10")
     with ThreadPoolExecutor(60) as pool:
@@ -129,9 +147,10 @@ def test_a_full_queue_refuses_at_once_and_one_tenant_cannot_fill_it(site, monkey
         submit(stuck, "queued", 12)
         submit(stuck, "crowded")
         submit(free, "too many", 14)
-        assert {
-            name: {o.code for o in outcomes} for name, outcomes in done.items()
-        } == dict.fromkeys(["crowded", "too many"], {"unavailable"})
+        assert {name: {o.code for o in outcomes} for name, outcomes in done.items()} == {
+            "crowded": {"unavailable"},
+            "too many": {"unavailable"},
+        }
         submit(free, "served")
         assert isinstance(eventually(lambda: done.get("served"))[0], Billed)
     queue.close()

@@ -59,7 +59,7 @@ def fund_and_debit(server, environment, tenant="acme"):
 
 
 def test_the_private_cluster_is_durable_survives_kills_and_stops_cleanly(tmp_path):
-    home = tmp_path / ("a long home with spaces " * 5)
+    home = tmp_path / ("a long home with spaces " * 5).strip()
     environment, cluster = clean_environment(TURNLEDGER_HOME=str(home)), Cluster(home)
     assert "run `turnledger init`" in run_cli(environment, "verify").stderr
     server = Server(environment, tmp_path / "log")

@@ -149,6 +149,7 @@ class Ingest:
         try:
             return await asyncio.wait_for(asyncio.shield(reading), PATIENCE_SECONDS)
         except TimeoutError:
+            self._runtime.portal.hang_up_stalled(_ANSWER_SECONDS)
             raise errors.Unavailable("the key could not be checked in time") from None
 
     async def _commit(self, route: Route, key: Key, bodies: list[Any]) -> list[Outcome]:
@@ -170,7 +171,7 @@ class Ingest:
         if items:
             loop = asyncio.get_running_loop()
             waiter: asyncio.Future[list[Outcome]] = loop.create_future()
-            timer = loop.call_later(_ANSWER_SECONDS, _give_up, waiter)
+            timer = loop.call_later(_ANSWER_SECONDS, self._give_up, waiter)
             self._committer.submit(items, waiter)
             try:
                 outcomes = await waiter
@@ -179,6 +180,11 @@ class Ingest:
         for index, outcome in refused.items():
             outcomes.insert(index, outcome)
         return outcomes
+
+    def _give_up(self, waiter: "asyncio.Future[list[Outcome]]") -> None:
+        self._runtime.ingest.hang_up_stalled(_ANSWER_SECONDS - 1)
+        if not waiter.done():
+            waiter.set_exception(errors.Unavailable("the commit was not confirmed in time"))
 
 
 def _committed(jobs: list[Job]) -> None:
@@ -193,8 +199,3 @@ def _wake(jobs: list[Job]) -> None:
         if not waiter.done():
             waiter.set_result(job.outcomes)
     metrics.COMMIT_SECONDS.observe(time.monotonic() - min(job.started for job in jobs))
-
-
-def _give_up(waiter: "asyncio.Future[list[Outcome]]") -> None:
-    if not waiter.done():
-        waiter.set_exception(errors.Unavailable("the commit was not confirmed in time"))

@@ -1,0 +1,1 @@
+"""Benchmarks. Each figure is set against a reference measured in the same run."""

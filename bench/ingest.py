@@ -1,0 +1,136 @@
+"""Debits over HTTP, against the plain reference and pgledger."""
+
+import http.client
+import json
+import statistics
+import sys
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from bench import load, pgledger, plain
+from bench.setting import Setting, heading, make_tenants, percentile, row, timed
+from tests.harness import Server, clean_environment, new_database
+
+ROUNDS = 3
+_WORK = [
+    ("Single turns, one wallet, 32 connections", 1, 0),
+    ("Single turns, 1,000 wallets, 32 connections", 1000, 0),
+    ("Batches of 100, one wallet, 4 connections", 1, 100),
+    ("Batches of 100, 1,000 wallets, 4 connections", 1000, 100),
+]
+_MODEL = {"provider": "openai", "model": "gpt-4o"}
+_TOKENS: dict[str, Any] = {"tokens": {"input": 1000, "output": 200}}
+_STORED = (
+    "usage_events ledger_entries accruals usage_tags usage_rollups revenue_rollups ledger_seals"
+)
+
+
+@contextmanager
+def _plain(setting: Setting) -> Iterator[tuple[Any, str]]:
+    url = new_database(setting.server_url)
+    plain.prepare(url, 1000)
+    environment = clean_environment(
+        PLAIN_DATABASE_URL=url, PYTHONPATH=str(Path(__file__).parents[1])
+    )
+    granian = [sys.executable, "-m", "granian", "--interface", "wsgi", "--factory"]
+    options = ["--workers", "2", "--blocking-threads", "2", "bench.plain:create_app"]
+    server = Server(environment, setting.folder / "plain.log", *options, command=granian)
+    try:
+        yield server, url
+    finally:
+        server.stop()
+        setting.drop(url)
+
+
+def medians(measures: dict[str, Callable[[], float]]) -> dict[str, float]:
+    """The measures take turns, so that a slow spell of the machine falls on them all."""
+    rounds = [{name: measure() for name, measure in measures.items()} for _ in range(ROUNDS)]
+    return {name: statistics.median(each[name] for each in rounds) for name in measures}
+
+
+def _against(ours: float, theirs: float | None) -> str:
+    return f"{ours / theirs:.1f}× ({theirs:,.0f})" if theirs else "–"
+
+
+def run(setting: Setting) -> None:
+    with setting.site() as site, _plain(setting) as (reference, reference_url):
+        make_tenants(site, "w", 1000, postpaid=False)
+        ours = partial(load.rate, site.url, site.key, site.owner_url, setting.seconds)
+        theirs = partial(load.rate, reference.url, plain.KEY, reference_url, setting.seconds)
+        if setting.pgledger_url:
+            pgledger.prepare(setting.pgledger_url)
+
+        heading("Work", "Turns a second", "Against plain", "Against pgledger")
+        for name, wallets, batch in _WORK:
+            measures: dict[str, Callable[[], float]] = {
+                "ours": partial(ours, wallets=wallets, batch=batch)
+            }
+            if not batch:
+                measures["plain"] = partial(theirs, wallets=wallets)
+            if url := setting.pgledger_url:
+                measures["pgledger"] = partial(
+                    pgledger.rate, url, setting.folder, setting.seconds, wallets, batch
+                )
+            rates = medians(measures)
+            against = (_against(rates["ours"], rates.get(other)) for other in ("plain", "pgledger"))
+            row(name, f"{rates['ours']:,.0f}", *against)
+
+        site.roll_up()
+        sizes = " + ".join(f"pg_total_relation_size('{table}')" for table in _STORED.split())
+        [(stored,)] = site.sql(f"SELECT ({sizes}) / count(*) FROM usage_events")
+
+        site.billing.debit(
+            {"tenant": f"w{n % 1000}", "event_id": f"{n:036}"} | _MODEL | _TOKENS
+            for n in range(20_000)
+        )
+        heading(
+            "Share of the rate of fresh `tokens` turns", "Duplicates", "Raw `usage`", "Meter events"
+        )
+        for name, _, batch in _WORK[1::2]:
+            kinds = ("tokens", "duplicates", "usage", "events")
+            rates = medians({kind: partial(ours, kind=kind, batch=batch) for kind in kinds})
+            row(name, *(f"{rates[kind] / rates['tokens']:.0%}" for kind in kinds[1:]))
+
+        _latencies(site, reference)
+        heading("Storage", "Bytes a turn")
+        row("Tables, indexes and rollups, with 36-character event ids", stored)
+
+
+def _latencies(site: Any, reference: Any) -> None:
+    lines = {
+        s.port: http.client.HTTPConnection("127.0.0.1", s.port) for s in (site.server, reference)
+    }
+
+    def post(port: int, key: str, path: str, body: dict[str, Any]) -> None:
+        headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
+        lines[port].request("POST", path, json.dumps(body).encode(), headers)
+        reply = lines[port].getresponse()
+        if (text := reply.read()) and reply.status != 201:
+            raise RuntimeError(text)
+
+    bounds: dict[str, Any] = {"max_input_tokens": 2000, "max_output_tokens": 500}
+    samples: dict[str, list[float]] = {"Hold": [], "Its turn": [], "One plain debit": []}
+    for n in range(4000):
+        names: dict[str, Any] = {"tenant": f"w{n % 1000}", "event_id": str(uuid.uuid4())} | _MODEL
+        for each, request in zip(
+            samples.values(),
+            [
+                (site.server.port, site.key, "/v1/holds", names | bounds),
+                (site.server.port, site.key, "/v1/turns", names | _TOKENS),
+                (reference.port, plain.KEY, "/v1/turns", names | _TOKENS),
+            ],
+            strict=True,
+        ):
+            each.append(timed(partial(post, *request)))
+    heading("One connection", "p50", "p99")
+    base = samples["One plain debit"]
+    for name, each in samples.items():
+        shown = [(percentile(each, p), percentile(base, p)) for p in (0.5, 0.99)]
+        row(
+            name,
+            *(f"{mine * 1000:.2f} ms ({mine / plain_time:.2f}×)" for mine, plain_time in shown),
+        )

@@ -1,0 +1,195 @@
+"""Pages, reads, ingest, export and `verify` on a large database, against a small one."""
+
+import re
+import subprocess
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import takewhile
+from statistics import median
+from typing import Any
+
+import psycopg
+
+from bench import history, load
+from bench.commands import measured
+from bench.history import BIG
+from bench.setting import Setting, heading, make_tenants, percentile, row, timed
+from engine import ids, invoices, tenants
+from engine.periods import DAY, month_of, previous_month, utcnow
+from tests.harness import TURNLEDGER, eventually
+
+SMALL = 100_000
+_SAMPLES = 40
+
+
+def _paths(site: Any) -> Iterator[str]:
+    today = utcnow().date()
+    last, span = previous_month(month_of(today)), f"from={today - 50 * DAY}&to={today - 10 * DAY}"
+    with site.staff() as tx:
+        key, postpaid = tenants.get(tx, BIG).tenant, tenants.get(tx, "p0")
+        number, event_id = tx.tuples(
+            "SELECT id, event_id FROM usage_events WHERE tenant = %s AND id > 9000 ORDER BY id LIMIT 1",
+            [key],
+        )[0]
+        topup = tx.row("SELECT id, payment_intent FROM topups WHERE tenant = %s", [key])
+    invoices.close(site.runtime.payments, postpaid, last, utcnow())
+    usage, entry = ids.public(ids.USAGE, key, number), ids.public(ids.ENTRY, key, number)
+    filters = [
+        *("", span, "model=gpt-4o", "model=claude-opus-4-8", "meter=page", "user=user-0"),
+        *("user=user-1900", "tag=tag-1", "estimated=true", "late=true", f"event_id={event_id}"),
+        *(
+            f"model=gpt-5-mini&user=user-3&{span}",
+            "tag=tag-1&model=gpt-4o",
+            "tag=tag-1&user=user-0",
+        ),
+        "user=user-0&model=claude-opus-4-8",
+    ]
+    month = f"{today:%Y-%m}"
+    for path in [
+        *(
+            "",
+            "?days=90",
+            f"usage/{usage}",
+            f"ledger/{entry}",
+            "usage?after=end",
+            "ledger?after=end",
+        ),
+        *(f"usage?{query}" for query in filters),
+        *("ledger", f"ledger?{span}", "ledger?kind=topup", "ledger?model=gpt-4o", "topup"),
+        *(f"topups/{topup.id}", "statements", f"statements/{month}", f"statements/{month}.pdf"),
+        *("limits", "team"),
+    ]:
+        yield f"/t/{BIG}/{path}"
+    for path in ["", "usage", "invoices", f"invoices/{ids.invoice(postpaid.tenant, last)}"]:
+        yield f"/t/p0/{path}"
+    for path in [
+        *("", "?after=end", f"tenants/{BIG}", "holds", "finance", "finance?month=all", "audit"),
+        *("reconciliation", "prices", "keys", "webhooks"),
+        *(
+            f"?q={text}"
+            for text in ("customer 77", "a@example.com", event_id, entry, topup.payment_intent)
+        ),
+    ]:
+        yield f"/staff/{path}"
+    for path in [
+        *("wallet", "ledger", "topups", "invoices", "ledger?limit=1000", "usage?limit=1000"),
+        *(f"usage?{query}" for query in filters),
+        *(
+            f"usage/summary?by={by}{dates}"
+            for by in ("day", "model", "user")
+            for dates in ("", f"&{span}")
+        ),
+    ]:
+        yield f"/v1/tenants/{BIG}/{path}"
+
+
+def page_times(site: Any, browser: Any) -> list[tuple[str, float]]:
+    """The p95 of each page and read, in seconds."""
+
+    def get(path: str) -> None:
+        (site.api if path.startswith("/v1") else browser).get(path).raise_for_status()
+
+    return [
+        (path, percentile([timed(partial(get, path)) for _ in range(_SAMPLES + 1)][1:], 0.949))
+        for path in _paths(site)
+    ]
+
+
+def grow(site: Any, rows: int) -> None:
+    history.load(site.urls["ingest"], rows)
+    behind = "SELECT 1 FROM wallets JOIN rollup_marks USING (tenant) WHERE last_id > rolled_id"
+    eventually(lambda: not site.sql(behind), 3600)
+    # What autovacuum would get to by itself, done now so that it does not run during a timing.
+    with psycopg.connect(site.owner_url, autocommit=True) as connection:
+        connection.execute("VACUUM ANALYZE")
+        connection.execute("CHECKPOINT")
+
+
+def _export(browser: Any) -> int:
+    with browser.get(f"/t/{BIG}/usage.csv", stream=True) as reply:
+        return int(sum(chunk.count(b"\n") for chunk in reply.iter_content(1 << 20)) - 1)
+
+
+def _ingest(site: Any, seconds: int) -> list[float]:
+    rate = partial(load.rate, site.url, site.key, site.owner_url, seconds)
+    return [median(rate(batch=batch) for _ in range(3)) for batch in (0, 100)]
+
+
+def _under_load(site: Any, browser: Any, seconds: int) -> list[float]:
+    """Ingest while exports and `verify` run, each over and over."""
+    running = [True]
+
+    def export() -> None:
+        while running:
+            with browser.get(f"/t/{BIG}/usage.csv", stream=True) as reply:
+                for _ in takewhile(lambda _: running, reply.iter_content(1 << 20)):
+                    pass
+
+    def verify() -> None:
+        while running:
+            quiet: Any = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+            with subprocess.Popen([TURNLEDGER, "verify"], env=site.environment, **quiet) as process:
+                while running and process.poll() is None:
+                    time.sleep(0.1)
+                process.terminate()
+
+    with ThreadPoolExecutor(2) as pool:
+        work = [pool.submit(export), pool.submit(verify)]
+        try:
+            time.sleep(1)
+            return _ingest(site, seconds)
+        finally:
+            running.clear()
+            for each in work:
+                each.result()
+
+
+def report(
+    site: Any, browser: Any, small: list[tuple[str, float]], empty: list[float], seconds: int
+) -> None:
+    [(rows,)] = site.sql("SELECT count(*) FROM usage_events")
+    heading(f"p95 at {rows:,} rows", "ms", f"Against {SMALL:,} rows")
+    for (_, before), (path, now) in zip(small, page_times(site, browser), strict=True):
+        row(
+            re.sub(r"(?<=[_=])[0-9a-f-]{12,}", "…", path),
+            f"{now * 1000:.1f}",
+            f"{now / before:.1f}×",
+        )
+
+    heading(f"At {rows:,} rows", "Rows a second", "Peak memory")
+    # A fresh process, so that the peak is the export's.
+    site.server.stop()
+    browser = site.serve().browser("operator")
+    started, exported = time.perf_counter(), _export(browser)
+    speed = exported / (time.perf_counter() - started)
+    row(f"CSV export of {exported:,} rows", f"{speed:,.0f}", f"{site.server.peak_megabytes()} MB")
+    for command in ("verify", "reconcile"):
+        took, megabytes = measured(site, command)
+        row(f"`{command}`", f"{rows / took:,.0f}", f"{megabytes} MB")
+
+    heading("Ingest over 1,000 wallets", "Single turns", "Batches of 100")
+    row("Empty database", *(f"{rate:,.0f}" for rate in empty))
+    for name, rates in [
+        (f"At {rows:,} rows", _ingest(site, seconds)),
+        ("While an export and `verify` run", _under_load(site, browser, seconds)),
+    ]:
+        row(
+            name,
+            *(f"{rate:,.0f} ({rate / base:.0%})" for rate, base in zip(rates, empty, strict=True)),
+        )
+
+
+def run(setting: Setting) -> None:
+    with setting.site() as site:
+        make_tenants(site, "w", history.PREPAID, postpaid=False)
+        empty = _ingest(site, setting.seconds)
+    with setting.site() as site:
+        make_tenants(site, "w", history.PREPAID, postpaid=False)
+        make_tenants(site, "p", history.POSTPAID, postpaid=True)
+        browser = site.browser("operator")
+        grow(site, SMALL)
+        small = page_times(site, browser)
+        grow(site, setting.rows - SMALL)
+        report(site, browser, small, empty, setting.seconds)

@@ -1,0 +1,79 @@
+"""What the parts of a run share."""
+
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+
+from engine import tenants
+from engine.tenants import Tenant
+from tests.harness import Site, race
+
+
+@dataclass(frozen=True, slots=True)
+class Setting:
+    server_url: str
+    folder: Path
+    pgledger_url: str | None
+    seconds: int
+    rows: int
+
+    @contextmanager
+    def site(self) -> Iterator[Any]:
+        """A deployment as `serve` runs it by default, worker and all. `verify` must pass after."""
+        site = Site(self.server_url, Path(tempfile.mkdtemp(dir=self.folder)), markup="1.25")
+        try:
+            yield site.serve()
+            if (result := site.cli("verify")).returncode:
+                raise RuntimeError(f"verify failed: {result.stdout}{result.stderr}")
+        finally:
+            site.close()
+            self.drop(site.owner_url)
+
+    def drop(self, url: str) -> None:
+        name = conninfo_to_dict(url)["dbname"]
+        with psycopg.connect(self.server_url, autocommit=True) as server:
+            server.execute(f"DROP DATABASE {name} WITH (FORCE)".encode())
+            server.execute(
+                f"DROP ROLE IF EXISTS {name}_portal, {name}_ingest, {name}_payments".encode()
+            )
+
+
+def make_tenants(site: Any, prefix: str, count: int, *, postpaid: bool) -> list[Tenant]:
+    """Named `prefix` and a number. Prepaid ones pay in through Checkout."""
+    with site.staff() as tx:
+        made = [
+            tenants.create(tx, f"{prefix}{n}", f"Customer {n}", postpaid=postpaid)[0]
+            for n in range(count)
+        ]
+    if not postpaid:
+        site.control("controls", drop=1)
+        race(2, lambda half: [site.top_up(tenant, "999999") for tenant in made[half::2]])
+        site.control("controls")
+        # The sweep would otherwise go over all these payments during a measurement.
+        site.sql("DELETE FROM sandbox_objects WHERE kind = 'event'")
+    return made
+
+
+def timed(action: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    action()
+    return time.perf_counter() - started
+
+
+def percentile(samples: list[float], share: float) -> float:
+    return sorted(samples)[min(int(len(samples) * share), len(samples) - 1)]
+
+
+def heading(title: str, *columns: str) -> None:
+    print(f"\n| {' | '.join((title, *columns))} |\n{'|---' * (len(columns) + 1)}|", flush=True)
+
+
+def row(*cells: object) -> None:
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
