@@ -56,20 +56,21 @@ def watch_balances(tx: Tx, currency: Currency, tenants: list[int]) -> None:
     for wallet in tx.rows(
         """SELECT tenant, balance, threshold, empty,
                   (SELECT max(id) FROM ledger_entries e
-                   WHERE e.tenant = w.tenant AND topup_id IS NOT NULL AND amount > 0
-                     AND balance_after >= threshold) AS last_above
+                   WHERE e.tenant = coalesce(%(route)s::int, w.tenant) AND topup_id IS NOT NULL
+                     AND amount > 0 AND balance_after >= threshold) AS last_above
            FROM (SELECT w.tenant, w.balance,
                         w.balance < (SELECT minimum FROM markups ORDER BY pinned_at DESC LIMIT 1)
                             AS empty,
                         coalesce(t.low_balance, (
                             SELECT amount / 10 FROM ledger_entries e
-                            WHERE e.tenant = w.tenant AND topup_id IS NOT NULL AND kind = 'topup'
+                            WHERE e.tenant = coalesce(%(route)s::int, w.tenant) AND topup_id IS NOT NULL
+                              AND kind = 'topup'
                             ORDER BY id DESC LIMIT 1)) AS threshold
                  FROM wallets w JOIN tenants t USING (tenant)
-                 WHERE w.tenant = ANY (%s::int[]) AND NOT w.postpaid AND w.last_seq > 0
+                 WHERE w.tenant = ANY (%(tenants)s::int[]) AND NOT w.postpaid AND w.last_seq > 0
                  OFFSET 0) w
            WHERE empty OR balance < threshold""",
-        [as_array(tenants)],
+        {"tenants": as_array(tenants), "route": tx.route(tenants[0])},
     ):
         if wallet.empty:
             wallet_empty(tx, currency, wallet.tenant, wallet.balance)

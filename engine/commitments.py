@@ -147,9 +147,13 @@ class Commitments:
                 hot=True,
             )
         if new := [row for key, row in after.items() if before.get(key) is not row]:
-            self._tx.run(
+            # Without ON CONFLICT, Citus would use COPY, which row security forbids.
+            inserted = self._tx.run(
                 f"""INSERT INTO {table} ({names})
-                    SELECT {names} FROM json_populate_recordset(NULL::{table}, %s::json)""",
+                    SELECT {names} FROM json_populate_recordset(NULL::{table}, %s::json)
+                    ON CONFLICT DO NOTHING""",
                 [as_json(new)],
                 hot=True,
             )
+            if inserted != len(new):
+                raise RuntimeError(f"{table} changed while its wallets were locked")

@@ -140,7 +140,7 @@ class Database:
 
     def __init__(self, url: str, size: int = 8) -> None:
         self.url = url
-        self.distributed = False
+        self._distributed: bool | None = None
         self._settings = _SETTINGS
         self._in_use: dict[Tx, float] = {}
         self._pool = pool.QueuePool(
@@ -156,17 +156,25 @@ class Database:
         options: dict[str, Any] = _CONNECTION_DEFAULTS | conninfo_to_dict(self.url)
         connection = psycopg.connect(autocommit=True, **options)
         connection.adapters.register_loader("numeric", _NumericLoader)
-        [(backend, commit_mode, self.distributed)] = connection.execute(
+        [(backend, commit_mode, self._distributed)] = connection.execute(
             """SELECT pg_backend_pid(), current_setting('synchronous_commit'),
                       coalesce(current_setting('turnledger.distributed', true) = 'on', false)"""
         )
-        if backend != connection.info.backend_pid or self.distributed:
+        if backend != connection.info.backend_pid or self._distributed:
             # Behind a pooler the next transaction may get a backend without our plans, and
             # Citus routes by the values of parameters.
             connection.prepare_threshold = None
         if commit_mode == "off":
             self._settings = _SETTINGS + "SET LOCAL synchronous_commit = on;"
         return connection
+
+    @property
+    def distributed(self) -> bool:
+        """Whether this is Citus. The first connection tells."""
+        if self._distributed is None:
+            with suppress(Unavailable), self.transaction():
+                pass
+        return bool(self._distributed)
 
     def close(self) -> None:
         self._pool.dispose()
@@ -202,10 +210,8 @@ class Database:
             begin += f"SET LOCAL turnledger.tenant = {int(tenant)};"
         if staff:
             begin += "SET LOCAL turnledger.staff = 'on';"
-        if by_key and not self.distributed:
-            begin += _BY_KEY
         try:
-            lease, tx = self._begin(begin)
+            lease, tx = self._begin(begin, by_key)
             try:
                 yield tx
                 if tx.connection.pgconn.transaction_status != psycopg.pq.TransactionStatus.INTRANS:
@@ -225,14 +231,17 @@ class Database:
             reason = str(error).strip().partition("\n")[0]
             raise Unavailable(f"the database did not answer: {reason}") from error
 
-    def _begin(self, begin: str) -> tuple[pool.PoolProxiedConnection, Tx]:
+    def _begin(self, begin: str, by_key: bool) -> tuple[pool.PoolProxiedConnection, Tx]:
         # After a restart every pooled connection is dead; each failure here discards one.
         for attempts_left in range(self._pool.size(), -1, -1):
             lease = self._pool.connect()
-            tx = Tx(lease.dbapi_connection, self.distributed)  # type: ignore[arg-type]
+            tx = Tx(lease.dbapi_connection, bool(self._distributed))  # type: ignore[arg-type]
             self._in_use[tx] = time.monotonic()
             try:
-                tx.command(begin + self._settings)
+                script = begin + self._settings + (_BY_KEY if by_key and not tx.distributed else "")
+                # Citus repeats to its workers the whole text in which it finds a SET.
+                for part in script.split(";")[:-1] if tx.distributed else [script]:
+                    tx.command(part)
             except psycopg.Error:
                 del self._in_use[tx]
                 lease.invalidate()

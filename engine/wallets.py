@@ -42,6 +42,8 @@ def lock(
 ) -> tuple[dict[str, Wallet], Edition | None]:
     """Lock in key order. Without `wait`, wallets that others have locked are left out."""
     by_key = {tenant.tenant: tenant for tenant in tenants}
+    if not by_key:
+        return {}, None
     rows = tx.tuples(_LOCK if wait else _LOCK + " SKIP LOCKED", [as_array(by_key)], hot=True)
     wallets = {by_key[row[0]].id: Wallet(by_key[row[0]].zone, *row[:-1]) for row in rows}
     return wallets, prices.at_version(tx, rows[0][-1]) if rows else None

@@ -340,9 +340,7 @@ def test_a_statement_goes_by_posting_time_and_its_digest_exposes_a_rewrite(new_s
     check = ("verify", "--tenant", tenant.id, "--entry", "2101", "--digest", unsealed[1])
     assert site.cli(*check).returncode == 0
 
-    site.tamper(
-        f"UPDATE ledger_entries SET posted_at = posted_at - interval '1 hour' {mine} AND seq = 1"
-    )
+    site.tamper(f"UPDATE ledger_entries SET posted_at = '2020-01-01Z' {mine} AND seq = 1")
     assert "no longer has the digest" in site.cli("verify").stdout
     site.tamper(f"DELETE FROM ledger_seals {mine}")
     assert (site.cli("verify").returncode, site.cli(*check).returncode) == (0, 1)

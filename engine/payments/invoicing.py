@@ -1,7 +1,7 @@
 """Sending each invoice's one total to Stripe, and reading back whether it was paid."""
 
 import logging
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, timedelta
 
 from engine import alerts, ids, tenants
 from engine.errors import Problem
@@ -62,9 +62,13 @@ def send_due(gateway: Gateway) -> None:
             with gateway.database.transaction() as tx:
                 tx.run(
                     """UPDATE invoice_collections SET problem = %s,
-                           next_attempt_at = now() + least(attempt ^ 3, 3600) * interval '2 seconds'
+                           next_attempt_at = now() + %s
                        WHERE tenant = %s AND period = %s AND next_attempt_at IS NOT NULL""",
-                    [problem.detail, *key],
+                    [
+                        problem.detail,
+                        timedelta(seconds=min(2 * (collection.attempt + 1) ** 3, 7200)),
+                        *key,
+                    ],
                 )
 
 

@@ -268,43 +268,61 @@ FUNCTIONS = """
 CREATE FUNCTION post_usage(route int, tenant_keys int[]) RETURNS bigint
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, public, pg_temp AS $$
 DECLARE
-    posted bigint;
+    fresh record;
+    tagged record;
 BEGIN
     PERFORM FROM wallets WHERE tenant = ANY (tenant_keys) ORDER BY tenant FOR NO KEY UPDATE;
 
-    WITH fresh AS MATERIALIZED (
-        SELECT w.tenant, w.postpaid, u.id, u.charge, u.occurred_at, u.tags,
-               w.last_seq + u.n AS seq, w.balance - u.so_far AS balance_after,
-               greatest(w.posted_at, statement_timestamp()) AS posted_at
+    -- A postpaid row has no seq, since it gets no entry.
+    SELECT array_agg(w.tenant) AS tenants, array_agg(u.id) AS ids, array_agg(u.charge) AS charges,
+           array_agg(CASE WHEN NOT w.postpaid THEN w.last_seq + u.n END) AS seqs,
+           array_agg(w.balance - u.so_far) AS balances,
+           array_agg(greatest(w.posted_at, statement_timestamp())) AS times,
+           bool_or(w.postpaid) AS any_postpaid, bool_or(u.has_tags) AS any_tagged, count(*) AS count
+    INTO fresh
+    FROM wallets w, LATERAL (
+        SELECT id, charge, tags IS NOT NULL AS has_tags,
+               row_number() OVER in_order AS n, sum(charge) OVER in_order AS so_far
+        FROM usage_events WHERE tenant = coalesce(route, w.tenant) AND id > w.last_id
+        WINDOW in_order AS (ORDER BY id ROWS UNBOUNDED PRECEDING)) u
+    WHERE w.tenant = ANY (tenant_keys);
+
+    IF fresh.any_tagged THEN
+        SELECT array_agg(w.tenant) AS tenants, array_agg(u.tag) AS tags, array_agg(u.id) AS ids,
+               array_agg(u.occurred_at) AS times
+        INTO tagged
         FROM wallets w, LATERAL (
-            SELECT id, charge, occurred_at, tags,
-                   row_number() OVER in_order AS n, sum(charge) OVER in_order AS so_far
-            FROM usage_events WHERE tenant = coalesce(route, w.tenant) AND id > w.last_id
-            WINDOW in_order AS (ORDER BY id ROWS UNBOUNDED PRECEDING)) u
-        WHERE w.tenant = ANY (tenant_keys)
-    ), decremented AS (
-        UPDATE wallets w SET
-            balance = w.balance - CASE WHEN w.postpaid THEN 0 ELSE f.total END,
-            accrued = w.accrued + CASE WHEN w.postpaid THEN f.total ELSE 0 END,
-            last_seq = w.last_seq + CASE WHEN w.postpaid THEN 0 ELSE f.n END,
-            last_id = f.last_id, posted_at = f.posted_at
-        FROM (SELECT tenant, sum(charge) AS total, count(*) AS n, max(id) AS last_id,
-                     max(posted_at) AS posted_at
-              FROM fresh GROUP BY tenant) f
-        WHERE w.tenant = coalesce(route, f.tenant)
-    ), appended AS (
-        INSERT INTO ledger_entries
-            (tenant, id, seq, kind, usage_id, amount, balance_after, posted_at)
-        SELECT tenant, id, seq, 'usage', id, -charge, balance_after, posted_at
-        FROM fresh WHERE NOT postpaid
-    ), accrued AS (
-        INSERT INTO accruals (tenant, id) SELECT tenant, id FROM fresh WHERE postpaid
-    ), tagged AS (
+            SELECT unnest(tags) AS tag, occurred_at, id FROM usage_events
+            WHERE tenant = coalesce(route, w.tenant) AND id > w.last_id OFFSET 0) u
+        WHERE w.tenant = ANY (tenant_keys);
         INSERT INTO usage_tags (tenant, tag, occurred_at, id)
-        SELECT tenant, unnest(tags), occurred_at, id FROM fresh WHERE tags IS NOT NULL
-    )
-    SELECT count(*) INTO posted FROM fresh;
-    RETURN posted;
+        SELECT * FROM unnest(tagged.tenants, tagged.tags, tagged.times, tagged.ids);
+    END IF;
+
+    -- 5. Decrement the wallet or, for postpaid usage, accrue.
+    UPDATE wallets w SET
+        balance = w.balance - CASE WHEN w.postpaid THEN 0 ELSE f.total END,
+        accrued = w.accrued + CASE WHEN w.postpaid THEN f.total ELSE 0 END,
+        last_seq = coalesce(f.seq, w.last_seq), last_id = f.id, posted_at = f.at
+    FROM (SELECT tenant, sum(charge) AS total, max(seq) AS seq, max(id) AS id, max(at) AS at
+          FROM unnest(fresh.tenants, fresh.charges, fresh.seqs, fresh.ids, fresh.times)
+              AS r (tenant, charge, seq, id, at)
+          GROUP BY tenant) f
+    WHERE w.tenant = coalesce(route, f.tenant);
+
+    -- 6. Append the entries. 7. Each takes its row's number, which links the two both ways.
+    INSERT INTO ledger_entries (tenant, id, seq, kind, usage_id, amount, balance_after, posted_at)
+    SELECT tenant, id, seq, 'usage', id, -charge, balance, at
+    FROM unnest(fresh.tenants, fresh.ids, fresh.seqs, fresh.charges, fresh.balances, fresh.times)
+        AS r (tenant, id, seq, charge, balance, at)
+    WHERE seq IS NOT NULL;
+
+    IF fresh.any_postpaid THEN
+        INSERT INTO accruals (tenant, id)
+        SELECT tenant, id FROM unnest(fresh.tenants, fresh.ids, fresh.seqs) AS r (tenant, id, seq)
+        WHERE seq IS NULL;
+    END IF;
+    RETURN fresh.count;
 END $$;
 
 -- The only way into a wallet. Credits a confirmed top-up's face value once, then posts the
