@@ -39,7 +39,7 @@ def prepare(url: str) -> None:
 def rate(url: str, folder: Path, seconds: int, wallets: int, batch: int) -> float:
     """Transfers a second."""
     script = folder / "pgledger.sql"
-    script.write_text((_BATCH if batch else _SINGLE).format(last=wallets - 1, batch=batch))
+    script.write_text((_BATCH if batch else _SINGLE).format(last=wallets - 1, batch=batch) + ";\n")
     pgbench = max(postgres_binaries.installed().items())[1] / "pgbench"
     options = ["-n", "-M", "prepared", "-j2", f"-c{4 if batch else 32}", f"-T{seconds}"]
     said = subprocess.run(

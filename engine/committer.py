@@ -1,4 +1,4 @@
-"""Shared commits: one thread takes whatever is waiting and commits it together, with no timer."""
+"""Shared commits: a thread takes whatever is waiting and commits it together, with no timer."""
 
 import threading
 import time
@@ -11,6 +11,9 @@ MAX_WAITING = 20_000
 MAX_WAITING_PER_TENANT = 5_000
 MAX_GROUP = 1_000
 PATIENCE_SECONDS = 4.0
+# The fewest items that each thread will take. The second lets Python prepare one large group
+# while PostgreSQL writes another; small groups are cheaper in one commit.
+_THREADS_TAKE_FROM = (1, 64)
 
 _FULL = Refused("unavailable", "too much is waiting to be committed; sending again is safe")
 _TIMED_OUT = Refused("unavailable", "the wallet is busy; sending again is safe")
@@ -38,17 +41,23 @@ class Committer:
     def __init__(self, billing: Billing, on_done: Callable[[list[Job]], None]) -> None:
         self._billing, self._on_done = billing, on_done
         self._queues: dict[str, list[_Entry]] = {}
+        self._in_hand: set[str] = set()
         self._retry_at: dict[str, float] = {}
-        self.waiting = 0
+        self._queued = 0
         self._closing = False
-        self._changed = threading.Condition(threading.Lock())
-        self._thread = threading.Thread(target=self._run, name="committer", daemon=True)
-        self._thread.start()
+        self._lock = threading.Lock()
+        self._wakers = {least: threading.Condition(self._lock) for least in _THREADS_TAKE_FROM}
+        self._threads = [
+            threading.Thread(target=self._run, args=(least,), name="committer", daemon=True)
+            for least in _THREADS_TAKE_FROM
+        ]
+        for thread in self._threads:
+            thread.start()
 
     def submit(self, items: Sequence[Item], context: object) -> None:
         job = Job(len(items), context)
-        with self._changed:
-            full = self._closing or self.waiting + len(items) > MAX_WAITING
+        with self._lock:
+            full = self._closing or self._queued + len(items) > MAX_WAITING
             # Judged once for each tenant, so that its items are all queued or all refused.
             crowded = {
                 item.tenant
@@ -60,63 +69,84 @@ class Committer:
                     job.left -= 1
                 else:
                     self._queues.setdefault(item.tenant, []).append((item, job, index))
-            queued = job.left
-            self.waiting += queued
-            self._changed.notify()
-        if not queued:
+            accepted = job.left
+            self._queued += accepted
+            self._wake()
+        if not accepted:
             self._on_done([job])
 
     def close(self) -> None:
         """Finish what is waiting, then stop."""
-        with self._changed:
+        with self._lock:
             self._closing = True
-            self._changed.notify()
-        self._thread.join(2 * PATIENCE_SECONDS)
+            self._wake()
+        for thread in self._threads:
+            thread.join(2 * PATIENCE_SECONDS)
 
-    def _run(self) -> None:
-        while group := self._take():
+    def _wake(self) -> None:
+        for least, waker in self._wakers.items():
+            if self._queued >= least or self._closing:
+                waker.notify()
+
+    def _run(self, least: int) -> None:
+        while group := self._take(least):
             outcomes = self._billing.apply([entry[0] for entry in group], wait=False)
-            now = time.monotonic()
-            done: list[Job] = []
-            again: dict[str, list[_Entry]] = {}
-            for entry, outcome in zip(group, outcomes, strict=True):
-                item, job, index = entry
-                if not isinstance(outcome, Locked):
-                    job.outcomes[index] = outcome
-                elif now - job.started < PATIENCE_SECONDS:
-                    again.setdefault(item.tenant, []).append(entry)
-                    continue
-                else:
-                    job.outcomes[index] = _TIMED_OUT
-                job.left -= 1
-                if not job.left:
-                    done.append(job)
-            with self._changed:
-                self.waiting -= len(group) - sum(map(len, again.values()))
-                for tenant, entries in again.items():
-                    self._queues[tenant] = entries + self._queues.get(tenant, [])
-                    # The longer a lock has lasted, the less often it is worth asking for.
-                    self._retry_at[tenant] = now + min(
-                        0.0005 + (now - entries[0][1].started) / 20, 0.1
-                    )
+            with self._lock:
+                done = self._settle(group, outcomes)
+                self._wake()
             if done:
                 self._on_done(done)
 
-    def _take(self) -> list[_Entry]:
-        with self._changed:
-            while self._queues or not self._closing:
+    def _take(self, least: int) -> list[_Entry]:
+        with self._lock:
+            while not self._closing or (least == 1 and (self._queues or self._in_hand)):
                 now = time.monotonic()
                 self._retry_at = {t: at for t, at in self._retry_at.items() if at > now}
-                group: list[_Entry] = []
-                for tenant in [t for t in self._queues if t not in self._retry_at]:
-                    queue, room = self._queues.pop(tenant), MAX_GROUP - len(group)
-                    group += queue[:room]
-                    if len(queue) > room:
-                        # To the back of the line, so that a busy tenant cannot starve the rest.
-                        self._queues[tenant] = queue[room:]
-                    if len(queue) >= room:
-                        break
-                if group:
-                    return group
-                self._changed.wait(min(self._retry_at.values()) - now if self._retry_at else None)
+                ready = [
+                    t for t in self._queues if t not in self._retry_at and t not in self._in_hand
+                ]
+                if sum(len(self._queues[tenant]) for tenant in ready) >= least:
+                    return self._group(ready)
+                self._wakers[least].wait(
+                    min(self._retry_at.values()) - now if self._retry_at else None
+                )
         return []
+
+    def _group(self, ready: list[str]) -> list[_Entry]:
+        group: list[_Entry] = []
+        for tenant in ready:
+            queue, room = self._queues.pop(tenant), MAX_GROUP - len(group)
+            group += queue[:room]
+            self._in_hand.add(tenant)
+            if len(queue) > room:
+                # To the back of the line, so that a busy tenant cannot starve the rest.
+                self._queues[tenant] = queue[room:]
+            if len(queue) >= room:
+                break
+        self._queued -= len(group)
+        return group
+
+    def _settle(self, group: list[_Entry], outcomes: list[Outcome | Locked]) -> list[Job]:
+        """Record the outcomes, requeue what met a lock, and return the jobs that are now whole."""
+        now = time.monotonic()
+        done: list[Job] = []
+        again: dict[str, list[_Entry]] = {}
+        for entry, outcome in zip(group, outcomes, strict=True):
+            item, job, index = entry
+            self._in_hand.discard(item.tenant)
+            if not isinstance(outcome, Locked):
+                job.outcomes[index] = outcome
+            elif now - job.started < PATIENCE_SECONDS:
+                again.setdefault(item.tenant, []).append(entry)
+                continue
+            else:
+                job.outcomes[index] = _TIMED_OUT
+            job.left -= 1
+            if not job.left:
+                done.append(job)
+        for tenant, entries in again.items():
+            self._queues[tenant] = entries + self._queues.get(tenant, [])
+            self._queued += len(entries)
+            # The longer a lock has lasted, the less often it is worth asking for.
+            self._retry_at[tenant] = now + min(0.0005 + (now - entries[0][1].started) / 20, 0.1)
+        return done

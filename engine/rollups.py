@@ -10,12 +10,20 @@ from engine.db import Tx, as_array, as_json
 
 MONTH = "date_trunc('month', day::timestamp)::date"
 
+
+def user_and_tag(user: str, tag: str) -> str:
+    """SQL for one value that stands for both. Joined as they are, they could outgrow an index."""
+    return f"left(encode(sha256(textsend({user} || chr(10) || {tag})), 'base64'), 16)"
+
+
 # For each facet: its value, day, item and flags in a usage row, and which rows it covers.
 _FLAGS = "meter_id IS NOT NULL, estimated, late, accrual_id IS NOT NULL"
+_BOTH = "end_user IS NOT NULL AND tags IS NOT NULL"
 FACETS = {
     "all": (f"'', day, item, {_FLAGS}", "true"),
     "user": (f"end_user, day, item, {_FLAGS}", "end_user IS NOT NULL"),
     "tag": (f"unnest(tags), day, item, {_FLAGS}", "tags IS NOT NULL"),
+    "user_tag": (f"{user_and_tag('end_user', 'unnest(tags)')}, day, item, {_FLAGS}", _BOTH),
     "user_month": (f"end_user, {MONTH}, '', false, false, false, false", "end_user IS NOT NULL"),
 }
 GRAIN = "value, day, item, metered, estimated, late, postpaid"

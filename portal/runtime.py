@@ -22,7 +22,7 @@ class Runtime:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.portal = Database(settings.url("portal"))
-        self.ingest = Database(settings.url("ingest"), 2)
+        self.ingest = Database(settings.url("ingest"), 3)
         self.payments = Database(settings.url("payments"), 6)
         self.reports = Database(settings.replica_url) if settings.replica_url else self.portal
         self.billing = Billing(self.ingest)

@@ -130,15 +130,17 @@ class Totals:
 def totals(tx: Tx, tenant: Tenant, wanted: Filter) -> Totals:
     if wanted.claim is not None:
         return Totals(wanted.claim.count, wanted.claim.amount)
-    if wanted.event_id is not None or (wanted.user is not None and wanted.tag is not None):
-        # No rollup has these. Go by the user's rows, which are the fewer.
-        rows = replace(wanted, tag=None).source()[0]
-        rows += " AND %(tag)s = ANY (u.tags)" if wanted.tag is not None else ""
+    if wanted.event_id is not None:
+        rows = wanted.source()[0]
         sql = f"SELECT count(*), coalesce(sum(charge), 0), min(day), max(day) FROM {rows}"
     else:
-        facet = "user" if wanted.user is not None else "tag" if wanted.tag is not None else "all"
-        where = ["day BETWEEN %(start)s AND %(end)s"]
-        where.append("value = ''" if facet == "all" else f"value = %({facet})s")
+        facet, value = {
+            (False, False): ("all", "''"),
+            (True, False): ("user", "%(user)s"),
+            (False, True): ("tag", "%(tag)s"),
+            (True, True): ("user_tag", rollups.user_and_tag("%(user)s::text", "%(tag)s::text")),
+        }[wanted.user is not None, wanted.tag is not None]
+        where = ["day BETWEEN %(start)s AND %(end)s", f"value = (SELECT {value})"]
         for name in ("item", "metered", "estimated", "late", "postpaid"):
             if getattr(wanted, name) is not None:
                 where.append(f"{name} = %({name})s")
