@@ -58,13 +58,14 @@ class Range:
 
 
 # Entries are posted in the order of their numbers, so a search by halves needs no time index.
+# OFFSET 0 makes `middle` a plain value: row security keeps arithmetic out of an index look-up.
 _LAST_BEFORE = """
     WITH RECURSIVE halves (low, high) AS (
         SELECT 0::bigint, %(last)s::bigint
         UNION ALL
         SELECT CASE WHEN early THEN middle ELSE low END,
                CASE WHEN early THEN high ELSE middle - 1 END
-        FROM halves, LATERAL (SELECT (low + high + 1) / 2 AS middle) m, LATERAL (
+        FROM halves, LATERAL (SELECT (low + high + 1) / 2 AS middle OFFSET 0) m, LATERAL (
             SELECT coalesce((SELECT posted_at < %(moment)s FROM ledger_entries
                              WHERE tenant = %(tenant)s AND id <= middle
                              ORDER BY id DESC LIMIT 1), true) AS early OFFSET 0) e
