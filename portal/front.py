@@ -26,6 +26,7 @@ MAX_PAGES_WAITING = 500
 MAX_BYTES_IN_FLIGHT = 64 * 1024 * 1024
 _SMALL_BODY = 16 * 1024
 _READ_SECONDS = 30
+_DISCARD_SECONDS = 0.5
 
 Headers = list[tuple[str, str]]
 
@@ -48,17 +49,21 @@ class Front:
         route = ingest.ROUTES.get(path)
         declared = headers.get("content-length")
         size = int(declared or (problems.MAX_BODY_BYTES if "transfer-encoding" in headers else 0))
-        self._bytes_in_flight += size
+        # A length that is only claimed must not use up the allowance of those that will be read.
+        counted = size if size <= problems.MAX_BODY_BYTES else 0
+        self._bytes_in_flight += counted
         try:
             if size > problems.MAX_BODY_BYTES:
-                raise problems.TooLarge
+                raise await _refuse_unread(protocol.reader(), problems.TooLarge())
             # Small requests are let in even when large ones have used up the allowance.
             if size > _SMALL_BODY and self._bytes_in_flight > MAX_BYTES_IN_FLIGHT:
-                raise Unavailable("too many large requests at once")
+                raise await _refuse_unread(
+                    protocol.reader(), Unavailable("too many large requests at once")
+                )
             body = (
                 b""
                 if not size
-                else await (protocol.read() if size <= _SMALL_BODY else _read(protocol))
+                else await (protocol.read() if size <= _SMALL_BODY else _read(protocol.reader()))
             )
             if route is None:
                 await self._through_flask(scope, protocol, body, request_id)
@@ -73,7 +78,7 @@ class Front:
         except (RSGIReadError, RSGIProtocolClosed):
             return
         finally:
-            self._bytes_in_flight -= size
+            self._bytes_in_flight -= counted
         if status >= 500:
             logs.request_failed(request_id, path if route else "other", status)
         reply = [
@@ -122,14 +127,23 @@ class Front:
             return response.status_code, headers, response.get_data()
 
 
-async def _read(protocol: Any) -> bytes:
+async def _refuse_unread(reader: Any, problem: Problem) -> Problem:
+    """Most clients send their whole body before they read, and would see only a reset."""
+    with suppress(TimeoutError, RSGIReadError):
+        async with asyncio.timeout(_DISCARD_SECONDS):
+            while not (await reader.read())[1]:
+                pass
+    return problem
+
+
+async def _read(reader: Any) -> bytes:
     body = bytearray()
     try:
         async with asyncio.timeout(_READ_SECONDS):
-            async for chunk in protocol.reader():
+            async for chunk in reader:
                 body += chunk
                 if len(body) > problems.MAX_BODY_BYTES:
-                    raise problems.TooLarge
+                    raise await _refuse_unread(reader, problems.TooLarge())
     except TimeoutError:
         raise Invalid("the body did not arrive in time") from None
     return bytes(body)

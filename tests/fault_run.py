@@ -120,7 +120,8 @@ class FaultRun:
         stored = {
             (tenant, event_id): (f"use_{key:08x}{number:x}", charge)
             for tenant, key, event_id, number, charge in self.site.sql(
-                "SELECT t.id, tenant, event_id, u.id, charge FROM usage_events u JOIN tenants t USING (tenant)"
+                """SELECT t.id, tenant, event_id, u.id, charge
+                   FROM usage_events u JOIN tenants t USING (tenant)"""
             )
         }
         found = [*self.errors, *(f"{key} was billed twice" for key in self.billed_twice)]

@@ -35,7 +35,8 @@ ALLOWED = {
         ),
         (
             {"owner"},
-            "topups.start topups.enable_auto topups.disable_auto limits.set_alerts team.create_key team.revoke_key",
+            """topups.start topups.enable_auto topups.disable_auto limits.set_alerts
+            team.create_key team.revoke_key""",
         ),
         (
             {"owner", "operator"},
@@ -43,7 +44,8 @@ ALLOWED = {
         ),
         (
             STAFF,
-            "staff.home staff.tenant staff.unreported_holds reports.finance reports.finance_csv reports.reconciliation admin.prices",
+            """staff.home staff.tenant staff.unreported_holds reports.finance
+            reports.finance_csv reports.reconciliation admin.prices""",
         ),
         (
             {"operator"},
@@ -60,7 +62,8 @@ SCOPES = {
     for scope, names in [
         (
             "read",
-            "get_tenant get_wallet list_ledger list_usage summarise_usage list_topups get_topup list_invoices list_budgets",
+            """get_tenant get_wallet list_ledger list_usage summarise_usage list_topups
+            get_topup list_invoices list_budgets""",
         ),
         ("manage", "start_topup create_portal_link set_budget remove_budget"),
         ("untied", "create_tenant change_tenant add_price add_meter add_exchange_rate"),

@@ -195,7 +195,7 @@ def test_limits_hold_at_their_edges(site, tenant):
 
 
 @pytest.mark.parametrize("path", ["/v1/turns", "/v1/tenants", "/webhooks/stripe", "/login"])
-def test_an_oversized_body_is_refused_before_it_is_read(site, path):
+def test_an_oversized_body_is_refused_whether_or_not_it_is_sent(site, path):
     connection = http.client.HTTPConnection("127.0.0.1", site.server.port, timeout=10)
     connection.request(
         "POST", path, headers={"Content-Length": str(10**10), "Authorization": f"Bearer {site.key}"}
@@ -203,6 +203,8 @@ def test_an_oversized_body_is_refused_before_it_is_read(site, path):
     reply = connection.getresponse()
     assert (reply.status, json.load(reply)["code"]) == (413, "too_large")
     connection.close()
+    for body in (b" " * 4_194_305, b" " * 20_000_000, iter([b" " * 1_000_000] * 9)):
+        assert site.api.post(path, data=body).status_code == 413
 
 
 HOSTILE = [

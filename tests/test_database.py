@@ -53,7 +53,8 @@ def usage_row(**change):
 
 
 def entry(kind, amount, usage_id="NULL", topup="NULL"):
-    return f"""INSERT INTO ledger_entries (tenant, id, seq, kind, amount, balance_after, posted_at, usage_id, topup_id)
+    return f"""INSERT INTO ledger_entries
+                   (tenant, id, seq, kind, amount, balance_after, posted_at, usage_id, topup_id)
                VALUES ({{t}}, 900, 3, '{kind}', {amount}, 1, now(), {usage_id}, {topup})"""
 
 
@@ -232,7 +233,7 @@ TAMPERING = {
     "UPDATE usage_events SET charge = 5, cost = 5 {mine} AND id = 2": "2 and its ledger entry differ",
     "UPDATE usage_events SET input = input - 1 {mine} AND id = 2": "2 has a cost that its counts",
     "UPDATE usage_events SET units = 1, unit_price = 0.05 {mine} AND id = 4": "4 has a charge that its meter",
-    "UPDATE usage_events SET recorded_at = '2020-01-01' {mine} AND id = 3": "3 has a markup or minimum that was not",
+    "UPDATE usage_events SET recorded_at = '2020-01-01' {mine} AND id = 3": "3 has a markup or",
     "DELETE FROM payments {mine}": "credited without a payment",
     "UPDATE payments SET paid = 1 {mine}": "not paid in its face value",
     "UPDATE topups SET refunded = 1 {mine}": "do not match its payment",

@@ -48,7 +48,8 @@ def test_every_acknowledged_turn_is_there_once(fault_run, request):
     run.run()
 
     print(
-        f"{len(run.receipts):,} turns; kills {dict(run.kills)}; cuts {dict(run.cuts)}; {run.lost_replies} replies lost"
+        f"{len(run.receipts):,} turns; kills {dict(run.kills)};",
+        f"cuts {dict(run.cuts)}; {run.lost_replies} replies lost",
     )
     assert run.problems()[:5] == []
     assert (len(run.kills), len(run.cuts), run.lost_replies > 0) == (3, 2, True)
@@ -126,6 +127,22 @@ def test_a_locked_wallet_delays_no_other_tenant(site):
         ]
     assert [result["status"] for result in mixed] == [503, 201]
     assert site.balance(stuck) == usd("4")
+
+
+def test_a_wallet_locked_for_a_minute_gets_503s_while_others_are_served(site, request):
+    if not request.config.getoption("--long"):
+        pytest.skip("it takes a minute; pass --long")
+    stuck, free, waits = site.tenant("10"), site.tenant(postpaid=True), []
+    with ThreadPoolExecutor(40) as pool, site.locked(stuck):
+        # Each waits out its four seconds, forty at a time.
+        waiting = [pool.submit(site.api.post, "/v1/turns", turn(stuck)) for _ in range(600)]
+        while not all(future.done() for future in waiting):
+            reply = site.api.post("/v1/turns", turn(free))
+            assert reply.status_code == 201
+            waits.append(reply.elapsed.total_seconds() * 1000)
+    print(f"{len(waits):,} turns of another tenant; the slowest took {max(waits):.0f} ms")
+    assert {future.result().status_code for future in waiting} == {503}
+    assert site.balance(stuck) == usd("10")
 
 
 def test_a_full_queue_refuses_at_once_and_one_tenant_cannot_fill_it(site, monkeypatch):

@@ -135,8 +135,10 @@ INSERT INTO price_book (version) VALUES (0);
 INSERT INTO meters (event_type, unit_price, effective_from) VALUES ('page', 0.01, now());
 INSERT INTO tenants (tenant, id, name, timezone) VALUES (1, 'old', 'Old', 'UTC');
 INSERT INTO wallets (tenant, postpaid) VALUES (1, true);
-INSERT INTO usage_events (tenant, id, accrual_id, event_id, item, occurred_at, day, estimated, late, meter_id, units, unit_price, charge)
-    SELECT 1, n, n, n, 'page', now(), current_date, false, false, 1, 2, 0.01, 20000000 FROM generate_series(1, 50) n;
+INSERT INTO usage_events (tenant, id, accrual_id, event_id, item, occurred_at, day, estimated, late,
+                          meter_id, units, unit_price, charge)
+    SELECT 1, n, n, n, 'page', now(), current_date, false, false, 1, 2, 0.01, 20000000
+    FROM generate_series(1, 50) n;
 SELECT post_usage(NULL, ARRAY[1]);
 """
 

@@ -198,7 +198,8 @@ def test_exports_and_reports_read_from_a_replica(own_cluster, standby, new_site)
 @pytest.mark.skipif(not CITUS_URL, reason="set TURNLEDGER_TEST_CITUS_URL to a coordinator")
 def test_on_citus_tenants_spread_over_the_workers_and_a_debit_stays_on_one(site):
     tenants = [site.tenant("1") for _ in range(12)]
-    nodes = "SELECT nodeport FROM citus_shards WHERE shardid = get_shard_id_for_distribution_column('usage_events', %s::int)"
+    nodes = """SELECT nodeport FROM citus_shards
+               WHERE shardid = get_shard_id_for_distribution_column('usage_events', %s::int)"""
     homes = {tenant.id: site.sql(nodes, [tenant.tenant])[0][0] for tenant in tenants}
     assert len(set(homes.values())) == 2
 

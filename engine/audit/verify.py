@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from engine import ids
 from engine.audit import digest
 from engine.db import Database, Tx
-from engine.history.export import EXTRA_LINES, EXTRA_RATE, REPLACED_RATE, exchange
 from engine.money import format_amount
+from engine.pricing.in_sql import EXTRA_LINES, EXTRA_RATE, REPLACED_RATE, exchange
 from engine.tenants import Tenant
 
 CHUNK = 50_000

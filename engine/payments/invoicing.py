@@ -119,7 +119,7 @@ def _send(gateway: Gateway, tenant: Tenant, invoice: Invoice, collection: Collec
             items.delete(extra)
         if api.invoices.retrieve(stripe_id).subtotal != amount:
             raise Problem("the draft at Stripe does not come to the amount due")
-        current = api.invoices.finalize_invoice(stripe_id, {"auto_advance": True}).to_dict()
+        current = api.invoices.finalize_invoice(stripe_id).to_dict()
     if current["status"] == "open":
         current = api.invoices.send_invoice(stripe_id).to_dict()
     _record(gateway, invoice.tenant, invoice.period, current, sent=True)

@@ -53,7 +53,7 @@ def judge(
     source = session or intent
     if source is None:
         return State(topup.status, problem=topup.problem)
-    status = _session_status(session, intent) if session else _intent_status(source)
+    status = _session_status(session, intent) if session else _automatic_status(source)
     error = (intent or {}).get("last_payment_error") or {}
     if status != "paid":
         return State(status, problem=error.get("message"), intent=intent)
@@ -109,13 +109,16 @@ def _session_status(session: Object, intent: Object | None) -> str:
         return "paid"
     if session["payment_status"] == "no_payment_required" and session["amount_total"] == 0:
         return "paid"
-    return "failed" if intent and _intent_status(intent) == "failed" else "processing"
+    given_up = intent and intent["status"] in ("requires_payment_method", "canceled")
+    return "failed" if given_up else "processing"
 
 
-def _intent_status(intent: Object) -> str:
-    """Off-session, a request for authentication also leaves `requires_payment_method`."""
-    if intent["status"] in ("requires_payment_method", "canceled"):
-        return "failed"
-    return {"succeeded": "paid", "requires_confirmation": "open"}.get(
-        intent["status"], "processing"
-    )
+def _automatic_status(intent: Object) -> str:
+    """Nobody is there to authenticate, so a payment that needs its customer has failed."""
+    return {
+        "succeeded": "paid",
+        "requires_confirmation": "open",
+        "requires_payment_method": "failed",
+        "requires_action": "failed",
+        "canceled": "expired",
+    }.get(intent["status"], "processing")

@@ -3,8 +3,6 @@
 from datetime import date, datetime
 from decimal import Decimal
 
-from msgspec import Struct
-
 from engine.db import Model
 from engine.money import plain, scaled
 from engine.pricing.counts import MAIN, PART_OF
@@ -14,9 +12,10 @@ from engine.pricing.counts import MAIN, PART_OF
 RATE_PLACES = 12
 
 
-class Terms(Struct, frozen=True):
+class Terms(Model):
     """A card before it is stored. Minutes are of the UTC day, and `to_minute` is excluded."""
 
+    table = "price_rates"
     tier: str
     above_tokens: int
     starts_on: date | None
@@ -30,22 +29,10 @@ class Terms(Struct, frozen=True):
     others: dict[str, str]
 
 
-class RateCard(Model):
-    table = "price_rates"
+class RateCard(Terms):
     id: int
     price_id: int
     usd: bool
-    tier: str
-    above_tokens: int
-    starts_on: date | None
-    from_minute: int | None
-    to_minute: int | None
-    weekdays_only: bool
-    input: Decimal
-    cache_read: Decimal
-    cache_write: Decimal
-    output: Decimal
-    others: dict[str, str]
 
     def rate(self, kind: str) -> Decimal:
         return Decimal(getattr(self, kind) if kind in MAIN else self.others[kind])

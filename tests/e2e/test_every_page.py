@@ -53,7 +53,8 @@ READ_PAGE = """() => ({
   forms: [...document.forms].filter(f => f.getAttribute('method') === 'post').map(f => [
     new URL(f.getAttribute('action'), location).pathname,
     [...new Set([...f.elements].map(e => e.name).filter(n => n && n !== 'csrf_token'))].sort().join(' ')]),
-  loose: [...document.querySelectorAll('button, input, select, textarea, [contenteditable]')].filter(e => !e.form).length,
+  loose: [...document.querySelectorAll('button, input, select, textarea, [contenteditable]')]
+    .filter(e => !e.form).length,
 })"""
 
 
