@@ -65,7 +65,7 @@ def _paths(site: Any) -> Iterator[str]:
     for path in ["", "usage", "invoices", f"invoices/{ids.invoice(postpaid.tenant, last)}"]:
         yield f"/t/p0/{path}"
     for path in [
-        *("", "?after=end", f"tenants/{BIG}", "holds", "finance", "finance?month=all", "audit"),
+        *("", "?after=end", f"tenants/{BIG}", "holds", "finance", "audit"),
         *("reconciliation", "prices", "keys", "webhooks"),
         *(
             f"?q={text}"

@@ -31,15 +31,17 @@ _CONNECTION_DEFAULTS = {
     "application_name": "turnledger",
 }
 
-# Every query here has an index. Without these settings, statistics taken while a table was
-# nearly empty yield plans that scan it once it is large.
+# Every query here has an index. Left to itself, the planner scans a table that was nearly empty
+# when it was last analysed, and starts parallel workers for a handful of rows. Bitmap scans
+# never mark dead index entries, of which holds and rollups make many.
 _SETTINGS = (
-    "SET LOCAL enable_seqscan = off; SET LOCAL jit = off; SET LOCAL lock_timeout = '5s';"
+    "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off;"
+    "SET LOCAL max_parallel_workers_per_gather = 0; SET LOCAL lock_timeout = '5s';"
     "SET LOCAL idle_in_transaction_session_timeout = '60s';"
 )
 _BY_KEY = (
     "SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off;"
-    "SET LOCAL enable_bitmapscan = off; SET LOCAL plan_cache_mode = force_generic_plan;"
+    "SET LOCAL plan_cache_mode = force_generic_plan;"
 )
 
 

@@ -33,6 +33,8 @@ def reconcile(
     """Compare, store the report, and rebuild any rollup that drifted. The ledger is only read."""
     database = gateway.database
     with database.transaction(read_only=True, snapshot=True) as tx:
+        # Unlike every other job, this one reads whole tables.
+        tx.run("SET LOCAL enable_seqscan = on")
         tenants = {tenant.tenant: tenant for tenant in tx.select(Tenant, "")}
         marks = tx.tuples("SELECT tenant, 0, rolled_id FROM rollup_marks ORDER BY tenant")
         spans = [Span(*mark) for mark in marks]

@@ -30,7 +30,7 @@ def _snapshot() -> AbstractContextManager[Tx]:
 
 
 def _month() -> date | None:
-    return parse_month(text, "month") if (text := asked("month")) and text != "all" else None
+    return parse_month(text, "month") if (text := asked("month")) else None
 
 
 @blueprint.get("/finance")
@@ -39,7 +39,7 @@ def finance() -> str:
     with _snapshot() as tx:
         report = revenue.Report(tx)
         months = report.by("month")
-        month = _month() if asked("month") or not months else parse_month(months[0].key)
+        month = _month() or (parse_month(months[0].key) if months else None)
         figures = {
             "models": report.by("model", month, _TOP),
             "tenants": report.by("tenant", month, _TOP),
