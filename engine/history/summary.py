@@ -81,10 +81,13 @@ def grouped(
         )
         return [Group(*row) for row in rows]
 
+    # OFFSET 0 keeps the planner on the index by day; by name, it would read every day there is.
     users, params = _users(tenant, span)
     rows = tx.tuples(
-        f"""SELECT value, sum(count), sum(charge), sum(sum(count)) OVER (), sum(sum(charge)) OVER ()
-            FROM {users} WHERE value > %(last)s GROUP BY value ORDER BY value LIMIT {limit:d}""",
+        f"""SELECT value, count, charge, sum(count) OVER (), sum(charge) OVER () FROM (
+                SELECT value, sum(count) AS count, sum(charge) AS charge FROM {users}
+                GROUP BY value OFFSET 0) summed
+            WHERE value > %(last)s ORDER BY value LIMIT {limit:d}""",
         params | {"last": after or ""},
     )
     groups = [Group(*row[:3]) for row in rows]
