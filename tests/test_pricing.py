@@ -191,6 +191,27 @@ def test_openrouters_reported_cost_is_the_cost_when_above_zero(site, tenant):
 
 
 @pytest.mark.parametrize(
+    ("reported", "charge"),
+    [
+        ({"is_byok": True, "cost": 0.01, "cost_details": {"upstream_inference_cost": 0.2}}, "0.21"),
+        ({"is_byok": False, "cost": 0.2, "cost_details": {"upstream_inference_cost": 0.2}}, "0.20"),
+        ({"is_byok": True, "cost": 0, "cost_details": {"upstream_inference_cost": 0.2}}, "0.15"),
+        (
+            {"is_byok": True, "cost": 0.01, "cost_details": {"upstream_inference_cost": None}},
+            "0.15",
+        ),
+        ({"is_byok": True, "cost": 0.01}, "0.15"),
+    ],
+)
+def test_openrouters_fee_for_an_own_key_never_stands_for_the_cost(site, tenant, reported, charge):
+    usage = {"prompt_tokens": 1_000_000, "completion_tokens": 0} | reported
+
+    reply = report(site, tenant, "openrouter", "openai/gpt-4o-mini", usage=usage)
+
+    assert reply.json()["charge"] == charge
+
+
+@pytest.mark.parametrize(
     "given_usage",
     [
         {"words": 120},

@@ -89,6 +89,10 @@ _GeminiWire = msgspec.defstruct(
 )
 
 
+class _CostDetails(Struct, gc=False):
+    upstream_inference_cost: Raw = field(default_factory=Raw)
+
+
 class _Usage(_Message, gc=False):
     """Every other shape. Their field names do not clash."""
 
@@ -112,6 +116,8 @@ class _Usage(_Message, gc=False):
     service_tier: str | None = None
     speed: str | None = None
     cost: Raw = field(default_factory=Raw)
+    cost_details: _CostDetails | None = None
+    is_byok: bool | None = None
     inputTokens: _N = None
     outputTokens: _N = None
     totalTokens: _N = None
@@ -178,18 +184,30 @@ def _read(text: bytes, provider: str) -> tuple[Counts, str | None]:
     searches = (usage.server_tool_use or _NO_SPLIT).web_search_requests or usage.num_search_queries
     if searches:
         counts.parts = (counts.parts or {}) | {"web_searches": searches}
-    if provider == "openrouter" and usage.cost:
-        counts.reported_usd = _reported_cost(usage.cost)
+    if provider == "openrouter":
+        counts.reported_usd = _openrouter_cost(usage)
     fast = usage.speed == "fast"
     return counts, "fast" if fast else tiers.recognise(usage.service_tier)
 
 
-def _reported_cost(raw: Raw) -> Decimal | None:
-    cost: Decimal | None = _COST.decode(raw)
+def _openrouter_cost(usage: _Usage) -> Decimal | None:
+    cost = _reported_cost(usage.cost, "cost")
+    if cost is None or not usage.is_byok:
+        return cost
+    # With the operator's own provider key, `cost` is only OpenRouter's fee.
+    details = usage.cost_details or _CostDetails()
+    upstream = _reported_cost(
+        details.upstream_inference_cost, "cost_details.upstream_inference_cost"
+    )
+    return upstream and upstream + cost
+
+
+def _reported_cost(raw: Raw, name: str) -> Decimal | None:
+    cost: Decimal | None = _COST.decode(raw) if raw else None
     if cost is None or (cost.is_finite() and cost <= 0):
         return None
     if not cost.is_finite() or cost > _MAX_REPORTED_USD:
-        raise Invalid(f"usage.cost must be a number up to {_MAX_REPORTED_USD:,}", "usage")
+        raise Invalid(f"usage.{name} must be a number up to {_MAX_REPORTED_USD:,}", "usage")
     # The provider sends a float; past twelve places its digits are residue, not money.
     smallest = Decimal("1e-12")
     return max(cost.quantize(smallest), smallest)
