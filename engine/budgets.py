@@ -60,7 +60,7 @@ def remove(tx: Tx, tenant: int, set_by: str, period: str, end_user: str) -> None
 def spent(tx: Tx, tenant: int, user: str, span: tuple[date, date]) -> Nanos:
     """Charges in these days, of one end user or of the whole tenant."""
     total: Nanos = tx.value(
-        f"""SELECT coalesce(sum(charge), 0) FROM {rollups.facts("user" if user else "all")}
+        f"""SELECT coalesce(sum(charge), 0) FROM {rollups.facts("user_day" if user else "all")}
             WHERE value = %(user)s AND day >= %(start)s AND day < %(end)s""",
         {"tenant": tenant, "user": user, "start": span[0], "end": span[1]},
         hot=True,

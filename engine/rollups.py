@@ -19,21 +19,24 @@ def user_and_tag(user: str, tag: str) -> str:
 # For each facet: its value, day, item and flags in a usage row, and which rows it covers.
 _FLAGS = "meter_id IS NOT NULL, estimated, late, accrual_id IS NOT NULL"
 _BOTH = "end_user IS NOT NULL AND tags IS NOT NULL"
+_USER = "coalesce(end_user, '')"
+_ANY_ITEM = "'', false, false, false, false"
 FACETS = {
     "all": (f"'', day, item, {_FLAGS}", "true"),
     "user": (f"end_user, day, item, {_FLAGS}", "end_user IS NOT NULL"),
     "tag": (f"unnest(tags), day, item, {_FLAGS}", "tags IS NOT NULL"),
     "user_tag": (f"{user_and_tag('end_user', 'unnest(tags)')}, day, item, {_FLAGS}", _BOTH),
-    "user_month": (f"end_user, {MONTH}, '', false, false, false, false", "end_user IS NOT NULL"),
+    "user_day": (f"{_USER}, day, {_ANY_ITEM}", "true"),
+    "user_month": (f"{_USER}, {MONTH}, {_ANY_ITEM}", "true"),
 }
 GRAIN = "value, day, item, metered, estimated, late, postpaid"
 _USED = "day, item, meter_id, estimated, late, accrual_id, end_user, tags, charge, cost"
 
 # OFFSET 0 keeps the reader's conditions out, so these few rows are found by number alone.
-_UNROLLED = f"""(
+_ABOVE_MARK = f"""(
     SELECT {_USED} FROM usage_events WHERE tenant = %(tenant)s::int
       AND id > (SELECT rolled_id FROM rollup_marks WHERE tenant = %(tenant)s::int)
-    ORDER BY id OFFSET 0) unrolled"""
+    ORDER BY id OFFSET 0) above_mark"""
 
 # The rows in the spans given as the parameter `spans`.
 SPANNED = f"""
@@ -61,19 +64,30 @@ def span_params(tx: Tx, spans: list[Span]) -> dict[str, object]:
     }
 
 
-def facts(facet: str) -> str:
-    """SQL for a facet's exact figures for the tenant in the parameter `tenant`."""
-    grain, covered = FACETS[facet]
+def rolled(facet: str) -> str:
+    """SQL for a facet's figures up to the mark, for the tenant in the parameter `tenant`."""
     return f"""(
         SELECT {GRAIN}, count, charge FROM usage_rollups
-        WHERE tenant = %(tenant)s::int AND facet = '{facet}'
-        UNION ALL
-        SELECT {grain}, 1::bigint, charge::numeric FROM {_UNROLLED} WHERE {covered}) facts"""
+        WHERE tenant = %(tenant)s::int AND facet = '{facet}') rolled"""
+
+
+def unrolled(facet: str) -> str:
+    """The same, for the rows above the mark."""
+    grain, covered = FACETS[facet]
+    return f"""(
+        SELECT {grain}, 1::bigint, charge::numeric FROM {_ABOVE_MARK} WHERE {covered}
+        ) unrolled ({GRAIN}, count, charge)"""
+
+
+def facts(facet: str) -> str:
+    """Both together: the exact figures."""
+    return f"(SELECT * FROM {rolled(facet)} UNION ALL SELECT * FROM {unrolled(facet)}) facts"
 
 
 def recent_users(tx: Tx, tenant: int) -> list[str]:
     return tx.column(
-        f"SELECT DISTINCT end_user FROM {_UNROLLED} WHERE end_user IS NOT NULL", {"tenant": tenant}
+        f"SELECT DISTINCT end_user FROM {_ABOVE_MARK} WHERE end_user IS NOT NULL",
+        {"tenant": tenant},
     )
 
 

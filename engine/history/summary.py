@@ -5,9 +5,9 @@ from datetime import date
 
 from engine import rollups
 from engine.db import Tx
-from engine.history.usage import Filter, totals
+from engine.history.usage import Filter
 from engine.money import Nanos
-from engine.periods import DAY, month_of, next_month
+from engine.periods import DAY, month_of
 from engine.tenants import Tenant
 
 
@@ -38,29 +38,11 @@ def by_day_and_item(tx: Tx, tenant: Tenant, start: date, end: date) -> list[DayO
     return [DayOfItem(*row) for row in rows]
 
 
-def _users(tenant: Tenant, span: Filter) -> tuple[str, dict[str, object]]:
-    """Whole months come from the monthly rollup, and only the days around them from the daily."""
-    params = span.params(tenant)
-    first = next_month(month_of(params["start"] - DAY))
-    after = max(month_of(params["end"] + DAY), first)
-    sql = f"""(
-        SELECT value, count, charge FROM {rollups.facts("user_month")}
-        WHERE day >= %(first)s AND day < %(after_months)s
-        UNION ALL
-        SELECT value, count, charge FROM {rollups.facts("user")}
-        WHERE day BETWEEN %(start)s AND %(end)s AND day < %(first)s
-        UNION ALL
-        SELECT value, count, charge FROM {rollups.facts("user")}
-        WHERE day BETWEEN %(after_months)s AND %(end)s) users"""
-    return sql, params | {"first": first, "after_months": after}
-
-
-def top_users(tx: Tx, tenant: Tenant, span: Filter, limit: int) -> list[Group]:
-    users, params = _users(tenant, span)
+def top_users(tx: Tx, tenant: Tenant, since_month: date, limit: int) -> list[Group]:
     rows = tx.tuples(
-        f"""SELECT value, sum(count), sum(charge) FROM {users}
-            GROUP BY value ORDER BY 3 DESC, 1 LIMIT {limit:d}""",
-        params,
+        f"""SELECT value, sum(count), sum(charge) FROM {rollups.facts("user_month")}
+            WHERE value > '' AND day >= %(month)s GROUP BY value ORDER BY 3 DESC, 1 LIMIT {limit:d}""",
+        {"tenant": tenant.tenant, "month": since_month},
     )
     return [Group(*row) for row in rows]
 
@@ -70,29 +52,48 @@ def grouped(
 ) -> list[Group]:
     """Days newest first; models and users by name. `after` is the last key already seen, and
     '' for the group with no user."""
-    if by != "user":
+    params = span.params(tenant)
+    if by == "user":
+        sql = _by_user(params["start"], params["end"], after is not None, limit)
+    else:
         key, beyond, order = ("day::text", "<", "DESC") if by == "day" else ("item", ">", "ASC")
         rest = f"AND {key} {beyond} %(last)s" if after is not None else ""
-        rows = tx.tuples(
-            f"""SELECT {key}, sum(count), sum(charge) FROM {rollups.facts("all")}
-                WHERE value = '' AND day BETWEEN %(start)s AND %(end)s {rest}
-                GROUP BY 1 ORDER BY 1 {order} LIMIT {limit:d}""",
-            span.params(tenant) | {"last": after},
-        )
-        return [Group(*row) for row in rows]
+        sql = f"""SELECT {key}, sum(count), sum(charge) FROM {rollups.facts("all")}
+                  WHERE value = '' AND day BETWEEN %(start)s AND %(end)s {rest}
+                  GROUP BY 1 ORDER BY 1 {order} LIMIT {limit:d}"""
+    return [Group(*row) for row in tx.tuples(sql, params | {"last": after})]
 
-    # OFFSET 0 keeps the planner on the index by day; by name, it would read every day there is.
-    users, params = _users(tenant, span)
-    rows = tx.tuples(
-        f"""SELECT value, count, charge, sum(count) OVER (), sum(charge) OVER () FROM (
-                SELECT value, sum(count) AS count, sum(charge) AS charge FROM {users}
-                GROUP BY value OFFSET 0) summed
-            WHERE value > %(last)s ORDER BY value LIMIT {limit:d}""",
-        params | {"last": after or ""},
+
+def _by_user(start: date, end: date, continued: bool, limit: int) -> str:
+    """Names are walked in order and summed one by one, so a page costs the same among any number."""
+    rest = "AND value > %(last)s" if continued else ""
+    parts = " UNION ALL ".join(
+        f"""SELECT {sign}count AS count, {sign}charge AS charge FROM {rollups.rolled(facet)}
+            WHERE value = names.value AND day >= '{since}' AND day < '{until}'"""
+        for facet, sign, since, until in _cover(start, end + DAY)
     )
-    groups = [Group(*row[:3]) for row in rows]
-    if after is None:
-        everything, named = totals(tx, tenant, span), rows[0][3:] if rows else (0, 0)
-        if everything.count > named[0]:
-            groups.insert(0, Group(None, everything.count - named[0], everything.charge - named[1]))
-    return groups[:limit]
+    return f"""
+        SELECT nullif(value, ''), sum(count), sum(charge) FROM ((
+            SELECT value, count, charge FROM (
+                SELECT DISTINCT value FROM {rollups.rolled("user_month")}
+                WHERE day BETWEEN '{month_of(start)}' AND %(end)s {rest} ORDER BY value
+            ) names, LATERAL (
+                SELECT sum(count) AS count, sum(charge) AS charge FROM ({parts}) parts
+            ) sums WHERE count > 0 ORDER BY value LIMIT {limit:d})
+            UNION ALL
+            SELECT value, count, charge FROM {rollups.unrolled("user_day")}
+            WHERE day BETWEEN %(start)s AND %(end)s {rest}
+        ) page GROUP BY value ORDER BY value LIMIT {limit:d}"""
+
+
+def _cover(since: date, until: date) -> list[tuple[str, str, date, date]]:
+    """The fewest rollup rows that make up a span: the nearest whole months, with the days at
+    each end added or taken away."""
+    first, last = month_of(since + 14 * DAY), month_of(until + 14 * DAY)
+    if abs(first - since) + abs(until - last) >= until - since:
+        return [("user_day", "+", since, until)]
+    return [("user_month", "+", first, last)] + [
+        ("user_day", "+" if a < b else "-", min(a, b), max(a, b))
+        for a, b in [(since, first), (last, until)]
+        if a != b
+    ]

@@ -59,7 +59,8 @@ CREATE TABLE usage_rollups (
     charge numeric NOT NULL,
     PRIMARY KEY (tenant, facet, value, day, item, metered, estimated, late, postpaid)
 ) WITH (fillfactor = 85);
-CREATE INDEX rollups_by_day ON usage_rollups (tenant, facet, day);
+-- For the top end users. The predicate hides it from queries that look one value up.
+CREATE INDEX users_by_month ON usage_rollups (tenant, day) WHERE facet = 'user_month' AND value > '';
 
 CREATE TABLE revenue_rollups (
     grouping text COLLATE "C" NOT NULL CHECK (grouping IN ('model', 'tenant')),

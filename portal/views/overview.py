@@ -8,7 +8,7 @@ from datetime import date, datetime
 from flask import Blueprint, render_template
 
 from engine import wallets
-from engine.history import summary, usage
+from engine.history import summary
 from engine.history.summary import DayOfItem
 from engine.money import Nanos
 from engine.payments import auto_topup
@@ -70,7 +70,7 @@ def page(access: Access) -> str:
     with access.read() as tx:
         wallet = wallets.standing(tx, access.key, now)
         rows = summary.by_day_and_item(tx, tenant, start, today)
-        top_users = summary.top_users(tx, tenant, usage.Filter(users_since), _SERIES + 1)
+        top_users = summary.top_users(tx, tenant, users_since, _SERIES + 1)
         rule = auto_topup.rule_of(tx, access.key)
         overdue = tx.value(
             """SELECT min(period) FROM invoice_collections
