@@ -3,17 +3,22 @@
 import csv
 import hashlib
 import io
+import random
 import re
 import struct
+from collections import Counter
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from html import unescape
+from itertools import count
+from unittest.mock import Mock
 
 import pytest
 from pypdf import PdfReader
 
+from engine import pacing
 from engine.audit import digest
-from engine.history import export, ledger, usage
+from engine.history import export, ledger, summary, usage
 from engine.periods import DAY, day_of, month_of, previous_month, start_of, utcnow
 from tests.harness import Site, event, turn, usd
 
@@ -276,6 +281,41 @@ def test_an_export_in_many_chunks_loses_and_repeats_nothing(books, monkeypatch):
     whole = text()
     monkeypatch.setattr(export, "CHUNK", 101)
     assert text() == whole
+
+
+@pytest.mark.parametrize("busy", [False, True])
+def test_a_long_read_rests_only_while_the_server_writes_heavily(books, monkeypatch, busy):
+    rests = []
+    monkeypatch.setattr(pacing, "time", Mock(monotonic=count(step=60).__next__, sleep=rests.append))
+    monkeypatch.setattr(pacing, "BUSY_WAL_BYTES_A_SECOND", 1 if busy else 10**9)
+
+    with pacing.giving_way(books.runtime.portal.transaction(read_only=True)):
+        books.billing.debit([turn(books.tenant("1"))])
+
+    assert rests == ([120] if busy else [])
+
+
+def test_usage_by_end_user_is_exact_for_any_dates(site):
+    tenant, today, chance = site.tenant("100"), utcnow().date(), random.Random(7)
+    days = [today - n * DAY for n in range(1, 100)]
+    used = [(chance.choice(days), chance.choice([None, *"abcdefgh"])) for _ in range(300)]
+    turns = [turn(tenant, "0.01", occurred_at=start_of(day, UTC), user=user) for day, user in used]
+    site.billing.debit(turns[:250])
+    site.roll_up()
+    site.billing.debit(turns[250:])
+
+    for _ in range(200):
+        start, end = sorted(chance.choices(days, k=2))
+        after, limit = chance.choice([None, "", "c"]), chance.choice([3, 20])
+        counts = Counter(user or "" for day, user in used if start <= day <= end)
+        expected = [
+            summary.Group(user or None, n, n * usd("0.01"))
+            for user, n in sorted(counts.items())
+            if after is None or user > after
+        ]
+        with site.runtime.portal.transaction(tenant=tenant.tenant) as tx:
+            found = summary.grouped(tx, tenant, "user", usage.Filter(start, end), after, limit)
+        assert found == expected[:limit]
 
 
 @pytest.mark.parametrize("path", ["usage", "ledger"])

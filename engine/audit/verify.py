@@ -5,18 +5,22 @@ Rows are append-only and checked up to the wallet's last number, so short transa
 consistent books while ingest goes on.
 """
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from multiprocessing.pool import ThreadPool
 
 from engine import ids
 from engine.audit import digest
 from engine.db import Database, Tx
 from engine.money import format_amount
+from engine.pacing import giving_way
 from engine.pricing.in_sql import EXTRA_LINES, EXTRA_RATE, REPLACED_RATE, exchange
 from engine.tenants import Tenant
 
 CHUNK = 50_000
+_TENANTS_AT_ONCE = 2
 
 _COST = f"""ceil(1000 * CASE WHEN u.rate_id IS NULL
     THEN u.reported_usd * coalesce(u.per_usd, 1) * 1000000
@@ -27,7 +31,7 @@ _COST = f"""ceil(1000 * CASE WHEN u.rate_id IS NULL
             FROM {EXTRA_LINES}) END
     END)"""
 
-# A fault starts with the prefix of the id that names its row.
+# A fault starts with the prefix of the id that names its row. OFFSET 0 has it worked out once.
 _IN_RANGE = "tenant = %(tenant)s::int AND id > %(after)s::bigint AND id <= %(upto)s::bigint"
 _ROWS = f"""
     WITH entries AS (
@@ -67,7 +71,7 @@ _ROWS = f"""
           END AS fault
         FROM (SELECT * FROM usage_events WHERE {_IN_RANGE} ORDER BY id) u
         FULL JOIN entries e ON e.id = u.id
-        LEFT JOIN price_rates r ON r.id = u.rate_id
+        LEFT JOIN price_rates r ON r.id = u.rate_id OFFSET 0
     )
     SELECT count(*), coalesce(sum(accrued), 0), count(accrued),
            min(id) FILTER (WHERE fault IS NOT NULL),
@@ -130,9 +134,17 @@ def verify(
 ) -> Iterator[Fault]:
     with database.transaction(read_only=True, staff=True) as tx:
         tenants = [only] if only else tx.select(Tenant, "ORDER BY id")
-    for tenant in tenants:
-        if found := _first_fault(database, tenant.tenant, progress):
-            yield Fault(tenant.id, *found)
+    one_at_a_time = threading.Lock()
+
+    def advance(rows: int) -> None:
+        with one_at_a_time:
+            progress(rows)
+
+    with ThreadPool(_TENANTS_AT_ONCE) as pool:
+        faults = pool.imap(lambda each: _first_fault(database, each.tenant, advance), tenants)
+        for tenant, found in zip(tenants, faults, strict=True):
+            if found:
+                yield Fault(tenant.id, *found)
 
 
 def _first_fault(
@@ -162,7 +174,7 @@ def _first_fault(
     sealed = digest.Seal()
     for after in range(0, highest or 0, CHUNK):
         upto = min(after + CHUNK, last_id)
-        with read() as tx:
+        with giving_way(read()) as tx:
             [(rows, chunk_accrued, postpaid, number, fault, last, accruals)] = tx.tuples(
                 _ROWS,
                 params | {"after": after, "upto": upto, "seq": seq, "balance": ledger_balance},

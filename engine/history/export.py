@@ -15,6 +15,7 @@ from engine import ids
 from engine.db import Tx
 from engine.history.ledger import Range
 from engine.history.usage import Filter
+from engine.pacing import giving_way
 from engine.pricing.counts import MAIN
 from engine.pricing.in_sql import EXTRA_LINES, EXTRA_RATE, REPLACED_RATE, exchange
 from engine.tenants import Tenant
@@ -113,7 +114,7 @@ def _chunks(
     yield BOM + ",".join(cells) + "\r\n"
     resumed = False
     while True:
-        with reader() as tx:
+        with giving_way(reader()) as tx:
             tx.run("SET LOCAL DateStyle = ISO")
             text, count, last = tx.tuples(
                 f"""SELECT string_agg(line, E'\\r\\n'), count(*), min(ARRAY[at, id])
