@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from bench import load, pgledger, plain
-from bench.setting import Setting, heading, make_tenants, percentile, row, timed
+from bench.setting import Setting, bytes_a_row, heading, make_tenants, percentile, row, timed
 from tests.harness import Server, clean_environment, new_database
 
 ROUNDS = 3
@@ -24,9 +24,6 @@ _WORK = [
 ]
 _MODEL = {"provider": "openai", "model": "gpt-4o"}
 _TOKENS: dict[str, Any] = {"tokens": {"input": 1000, "output": 200}}
-_STORED = (
-    "usage_events ledger_entries accruals usage_tags usage_rollups revenue_rollups ledger_seals"
-)
 
 
 @contextmanager
@@ -80,8 +77,7 @@ def run(setting: Setting) -> None:
             row(name, f"{rates['ours']:,.0f}", *against)
 
         site.roll_up()
-        sizes = " + ".join(f"pg_total_relation_size('{table}')" for table in _STORED.split())
-        [(stored,)] = site.sql(f"SELECT ({sizes}) / count(*) FROM usage_events")
+        stored = bytes_a_row(site)
 
         site.billing.debit(
             {"tenant": f"w{n % 1000}", "event_id": f"{n:036}"} | _MODEL | _TOKENS

@@ -15,7 +15,7 @@ import psycopg
 from bench import history, load
 from bench.commands import measured
 from bench.history import BIG
-from bench.setting import Setting, heading, make_tenants, percentile, row, timed
+from bench.setting import Setting, bytes_a_row, heading, make_tenants, percentile, row, timed
 from engine import ids, invoices, tenants
 from engine.periods import DAY, month_of, previous_month, utcnow
 from tests.harness import TURNLEDGER, eventually
@@ -168,6 +168,9 @@ def report(
     for command in ("verify", "reconcile"):
         took, megabytes = measured(site, command)
         row(f"`{command}`", f"{rows / took:,.0f}", f"{megabytes} MB")
+
+    heading("Storage", "Bytes a row")
+    row("With end users, and tags on a quarter", bytes_a_row(site))
 
     heading("Ingest over 1,000 wallets", "Single turns", "Batches of 100")
     row("Empty database", *(f"{rate:,.0f}" for rate in empty))

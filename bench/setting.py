@@ -61,6 +61,14 @@ def make_tenants(site: Any, prefix: str, count: int, *, postpaid: bool) -> list[
     return made
 
 
+def bytes_a_row(site: Any) -> int:
+    tables = (
+        "usage_events ledger_entries accruals usage_tags usage_rollups revenue_rollups ledger_seals"
+    )
+    sizes = " + ".join(f"pg_total_relation_size('{table}')" for table in tables.split())
+    return int(site.sql(f"SELECT ({sizes}) / count(*) FROM usage_events")[0][0])
+
+
 def timed(action: Callable[[], object]) -> float:
     started = time.perf_counter()
     action()
