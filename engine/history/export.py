@@ -87,7 +87,6 @@ def _usage_cells(tenant: int) -> dict[str, str]:
     }
 
 
-# Sale prices are worked out once for each rate card and markup in a chunk, not for each row.
 _SALE_PRICES = f"""
     LEFT JOIN LATERAL (
         SELECT {", ".join(f"trim_scale(r.{k} * u.markup * {exchange('r')})::text AS {k}" for k in MAIN)}

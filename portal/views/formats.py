@@ -10,7 +10,7 @@ from urllib.parse import urlencode
 from babel.numbers import get_currency_symbol
 from flask import Flask, g, request, url_for
 from jinja2 import StrictUndefined
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from engine.errors import Unavailable
 from engine.money import UNIT, Nanos, format_amount, plain
@@ -44,7 +44,7 @@ def money(nanos: Nanos, signed: bool = False) -> Markup:
     """Always exact. Digits beyond the cent are quieter, unless they are all there is."""
     head, tail = _parts(format_amount(nanos), signed)
     tag = "b" if abs(nanos) < UNIT // 100 else "i"
-    return Markup(f'<span class="money">{{}}<{tag}>{{}}</{tag}></span>').format(head, tail)
+    return Markup(f'<span class="money">{escape(head)}<{tag}>{tail}</{tag}></span>')
 
 
 def roughly(nanos: Nanos) -> Nanos:
@@ -60,7 +60,7 @@ def moment(value: datetime, seconds: bool = False) -> Markup:
     """In the time zone of the tenant in view, and otherwise in UTC."""
     local = value.astimezone(g.access.tenant.zone if "access" in g else UTC)
     text = f"{day(local)}, {local:%H:%M}" + (f":{local:%S %Z}" if seconds else "")
-    return Markup('<time datetime="{}">{}</time>').format(local.isoformat(timespec="seconds"), text)
+    return Markup(f'<time datetime="{local.isoformat(timespec="seconds")}">{escape(text)}</time>')
 
 
 def day(value: date) -> str:
