@@ -8,7 +8,7 @@ from engine.db import Tx
 
 # What about a thousand turns a second write.
 BUSY_WAL_BYTES_A_SECOND = 1_000_000
-REST_PER_SECOND_OF_WORK = 2
+REST_PER_SECOND_OF_WORK = 4
 
 # A replica takes no debits, so there is nothing to give way to.
 _WRITTEN = "SELECT CASE WHEN pg_is_in_recovery() THEN 0 ELSE pg_current_wal_lsn() - '0/0' END"

@@ -292,7 +292,7 @@ def test_a_long_read_rests_only_while_the_server_writes_heavily(books, monkeypat
     with pacing.giving_way(books.runtime.portal.transaction(read_only=True)):
         books.billing.debit([turn(books.tenant("1"))])
 
-    assert rests == ([120] if busy else [])
+    assert rests == ([240] if busy else [])
 
 
 def test_usage_by_end_user_is_exact_for_any_dates(site):
