@@ -5,9 +5,9 @@ import subprocess
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import takewhile
-from statistics import median
 from typing import Any
 
 import psycopg
@@ -15,6 +15,7 @@ import psycopg
 from bench import history, load
 from bench.commands import measured
 from bench.history import BIG
+from bench.ingest import medians
 from bench.setting import Setting, bytes_a_row, heading, make_tenants, percentile, row, timed
 from engine import ids, invoices, tenants
 from engine.periods import DAY, month_of, previous_month, utcnow
@@ -97,10 +98,14 @@ def page_times(site: Any, browser: Any) -> list[tuple[str, float]]:
     ]
 
 
-def grow(site: Any, rows: int) -> None:
-    history.load(site.urls["ingest"], rows)
+def _wait_for_rollups(site: Any) -> None:
     behind = "SELECT 1 FROM wallets JOIN rollup_marks USING (tenant) WHERE last_id > rolled_id"
     eventually(lambda: not site.sql(behind), 3600)
+
+
+def grow(site: Any, rows: int) -> None:
+    history.load(site.urls["ingest"], rows)
+    _wait_for_rollups(site)
     # What autovacuum would get to by itself, done now so that it does not run during a timing.
     with psycopg.connect(site.owner_url, autocommit=True) as connection:
         connection.execute("VACUUM ANALYZE")
@@ -112,13 +117,9 @@ def _export(browser: Any) -> int:
         return int(sum(chunk.count(b"\n") for chunk in reply.iter_content(1 << 20)) - 1)
 
 
-def _ingest(site: Any, seconds: int) -> list[float]:
-    rate = partial(load.rate, site.url, site.key, site.owner_url, seconds)
-    return [median(rate(batch=batch) for _ in range(3)) for batch in (0, 100)]
-
-
-def _under_load(site: Any, browser: Any, seconds: int) -> list[float]:
-    """Ingest while exports and `verify` run, each over and over."""
+@contextmanager
+def _long_reads(site: Any, browser: Any) -> Iterator[None]:
+    """Exports and `verify`, each over and over."""
     running = [True]
 
     def export() -> None:
@@ -138,17 +139,38 @@ def _under_load(site: Any, browser: Any, seconds: int) -> list[float]:
     with ThreadPoolExecutor(2) as pool:
         work = [pool.submit(export), pool.submit(verify)]
         try:
-            time.sleep(1)
-            return _ingest(site, seconds)
+            time.sleep(2)
+            yield
         finally:
             running.clear()
             for each in work:
                 each.result()
 
 
-def report(
-    site: Any, browser: Any, small: list[tuple[str, float]], empty: list[float], seconds: int
-) -> None:
+def compare_ingest(site: Any, empty: Any, seconds: int) -> None:
+    browser = site.browser("operator")
+
+    def rate(on: Any, batch: int, reading: bool) -> float:
+        with _long_reads(on, browser) if reading else nullcontext():
+            result = load.rate(on.url, on.key, on.owner_url, seconds, batch=batch)
+        _wait_for_rollups(on)
+        return result
+
+    cases = {
+        "Empty database": (empty, False),
+        "The large one": (site, False),
+        "While an export and `verify` run on it": (site, True),
+    }
+    columns = [
+        medians({name: partial(rate, on, batch, reading) for name, (on, reading) in cases.items()})
+        for batch in (0, 100)
+    ]
+    heading("Ingest over 1,000 wallets", "Single turns", "Batches of 100")
+    for name in cases:
+        row(name, *(f"{c[name]:,.0f} ({c[name] / c['Empty database']:.0%})" for c in columns))
+
+
+def report(site: Any, browser: Any, small: list[tuple[str, float]]) -> None:
     [(rows,)] = site.sql("SELECT count(*) FROM usage_events")
     heading(f"p95 at {rows:,} rows", "ms", f"Against {SMALL:,} rows")
     for (_, before), (path, now) in zip(small, page_times(site, browser), strict=True):
@@ -172,22 +194,8 @@ def report(
     heading("Storage", "Bytes a row")
     row("With end users, and tags on a quarter", bytes_a_row(site))
 
-    heading("Ingest over 1,000 wallets", "Single turns", "Batches of 100")
-    row("Empty database", *(f"{rate:,.0f}" for rate in empty))
-    for name, rates in [
-        (f"At {rows:,} rows", _ingest(site, seconds)),
-        ("While an export and `verify` run", _under_load(site, browser, seconds)),
-    ]:
-        row(
-            name,
-            *(f"{rate:,.0f} ({rate / base:.0%})" for rate, base in zip(rates, empty, strict=True)),
-        )
-
 
 def run(setting: Setting) -> None:
-    with setting.site() as site:
-        make_tenants(site, "w", history.PREPAID, postpaid=False)
-        empty = _ingest(site, setting.seconds)
     with setting.site() as site:
         make_tenants(site, "w", history.PREPAID, postpaid=False)
         make_tenants(site, "p", history.POSTPAID, postpaid=True)
@@ -195,4 +203,7 @@ def run(setting: Setting) -> None:
         grow(site, SMALL)
         small = page_times(site, browser)
         grow(site, setting.rows - SMALL)
-        report(site, browser, small, empty, setting.seconds)
+        report(site, browser, small)
+        with setting.site() as empty:
+            make_tenants(empty, "w", history.PREPAID, postpaid=False)
+            compare_ingest(site, empty, setting.seconds)
