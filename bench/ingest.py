@@ -2,7 +2,6 @@
 
 import http.client
 import json
-import statistics
 import sys
 import uuid
 from collections.abc import Callable, Iterator
@@ -12,10 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from bench import load, pgledger, plain
-from bench.setting import Setting, bytes_a_row, heading, make_tenants, percentile, row, timed
+from bench.setting import (
+    Setting,
+    bytes_a_row,
+    heading,
+    make_tenants,
+    medians,
+    percentile,
+    row,
+    timed,
+)
 from tests.harness import Server, clean_environment, new_database
 
-ROUNDS = 3
 _WORK = [
     ("Single turns, one wallet, 32 connections", 1, 0),
     ("Single turns, 1,000 wallets, 32 connections", 1000, 0),
@@ -41,12 +48,6 @@ def _plain(setting: Setting) -> Iterator[tuple[Any, str]]:
     finally:
         server.stop()
         setting.drop(url)
-
-
-def medians(measures: dict[str, Callable[[], float]]) -> dict[str, float]:
-    """The measures take turns, so that a slow spell of the machine falls on them all."""
-    rounds = [{name: measure() for name, measure in measures.items()} for _ in range(ROUNDS)]
-    return {name: statistics.median(each[name] for each in rounds) for name in measures}
 
 
 def _against(ours: float, theirs: float | None) -> str:

@@ -15,9 +15,17 @@ import psycopg
 from bench import history, load
 from bench.commands import measured
 from bench.history import BIG
-from bench.ingest import medians
-from bench.setting import Setting, bytes_a_row, heading, make_tenants, percentile, row, timed
-from engine import ids, invoices, tenants
+from bench.setting import (
+    Setting,
+    bytes_a_row,
+    heading,
+    make_tenants,
+    medians,
+    percentile,
+    row,
+    timed,
+)
+from engine import ids, invoices, rollups, tenants
 from engine.periods import DAY, month_of, previous_month, utcnow
 from tests.harness import TURNLEDGER, eventually
 
@@ -99,8 +107,11 @@ def page_times(site: Any, browser: Any) -> list[tuple[str, float]]:
 
 
 def _wait_for_rollups(site: Any) -> None:
-    behind = "SELECT 1 FROM wallets JOIN rollup_marks USING (tenant) WHERE last_id > rolled_id"
-    eventually(lambda: not site.sql(behind), 3600)
+    def caught_up() -> bool:
+        with site.staff() as tx:
+            return not rollups.pending(tx)
+
+    eventually(caught_up, 3600)
 
 
 def grow(site: Any, rows: int) -> None:

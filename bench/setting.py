@@ -1,5 +1,6 @@
 """What the parts of a run share."""
 
+import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -14,6 +15,8 @@ from psycopg.conninfo import conninfo_to_dict
 from engine import tenants
 from engine.tenants import Tenant
 from tests.harness import Site, race
+
+ROUNDS = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +76,12 @@ def timed(action: Callable[[], object]) -> float:
     started = time.perf_counter()
     action()
     return time.perf_counter() - started
+
+
+def medians(measures: dict[str, Callable[[], float]]) -> dict[str, float]:
+    """The measures take turns, so that a slow spell of the machine falls on them all."""
+    rounds = [{name: measure() for name, measure in measures.items()} for _ in range(ROUNDS)]
+    return {name: statistics.median(each[name] for each in rounds) for name in measures}
 
 
 def percentile(samples: list[float], share: float) -> float:
