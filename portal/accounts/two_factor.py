@@ -31,7 +31,7 @@ def _step_of(secret: str, code: str) -> int | None:
 
 
 def offer(tx: Tx, session_token: str) -> str:
-    """The secret that this session is setting up."""
+    """The TOTP secret on offer to this sign-in, the same each time it asks."""
     return str(
         tx.value(
             """UPDATE sessions SET offered_secret = coalesce(offered_secret, %s)
