@@ -13,33 +13,17 @@ from engine import topup_rows
 from engine.audit.reconcile import reconcile
 from engine.errors import Invalid, Unavailable
 from engine.outcomes import Held
-from engine.payments import auto_topup, hints, settlement
+from engine.payments import hints, settlement
 from engine.periods import utcnow
-from tests.harness import CARD, SHARED, Site, eventually, hold, race, turn, usd
-
-DECLINED, DISPUTED, INQUIRY = "4000000000000002", "4000000000000259", "4000000000001976"
-NEEDS_AUTHENTICATION, BANK = "4000002760003184", "000123456789"
-SECRET = "whsec_for_tests"
-
-
-@pytest.fixture(scope="module")
-def shop(postgres, tmp_path_factory):
-    """A site whose stand-in these tests may tell to misbehave."""
-    codes = "trial5, HALF,EUROS"
-    site = Site(
-        postgres,
-        tmp_path_factory.mktemp("shop"),
-        stripe_webhook_secret=SECRET,
-        promotion_codes=codes,
-    )
-    yield site.serve("--no-worker")
-    site.close()
-
-
-@pytest.fixture(autouse=True)
-def well_behaved(shop):
-    yield
-    shop.control("controls")
+from tests.harness import CARD, eventually, hold, race, turn, usd
+from tests.payments.helpers import (
+    BANK,
+    DECLINED,
+    DISPUTED,
+    INQUIRY,
+    SECRET,
+    refund,
+)
 
 
 def kinds(site, tenant):
@@ -50,11 +34,6 @@ def kinds(site, tenant):
 def status(site, topup):
     with site.staff() as tx:
         return topup_rows.find(tx, topup.id)
-
-
-def refund(site, topup, cents=None):
-    amount = {"amount": cents} if cents else {}
-    return site.gateway.api.refunds.create({"payment_intent": topup.payment_intent} | amount).id
 
 
 def dispute_of(site, topup):
@@ -289,79 +268,6 @@ def test_checkout_recovers_from_a_stored_500_without_a_second_object(shop, call,
     assert (len(customers), session.id) == (1, topup.session)
 
 
-def with_auto_topup(site, card=CARD, cap="25"):
-    tenant = site.tenant()
-    site.top_up(tenant, "6", card, save_card=True)
-    auto_topup.enable(site.gateway, auto_topup.Rule(tenant.tenant, usd("5"), usd("10"), usd(cap)))
-    site.billing.debit([turn(tenant, "0.50") for _ in range(8)])
-    return tenant
-
-
-def charges_of(site, tenant):
-    intents = site.gateway.api.payment_intents.list(
-        {"customer": site.gateway.customer(tenant)}
-    ).data
-    return [intent.amount for intent in reversed(intents) if intent.status == "succeeded"]
-
-
-def test_auto_topup_makes_one_attempt_at_a_time_up_to_its_monthly_cap(shop):
-    tenant = with_auto_topup(shop)
-    for _ in range(3):
-        race(4, lambda _: auto_topup.run(shop.gateway))
-        shop.billing.debit([turn(tenant, "10")])
-
-    assert charges_of(shop, tenant) == [600, 1000, 1000]
-    assert shop.balance(tenant) == usd("2")
-
-
-@pytest.mark.parametrize(
-    "call", ["POST /v1/payment_intents", "/confirm", "GET /v1/payment_intents/"]
-)
-@pytest.mark.parametrize("when", ["before", "after"])
-@pytest.mark.parametrize("forget", [False, True])
-def test_auto_topup_charges_once_after_a_stored_500_or_a_forgotten_key(shop, call, when, forget):
-    tenant = with_auto_topup(shop)
-    shop.control("controls", drop=1, failures=[{"call": call, "when": when}])
-
-    for _ in range(3):
-        auto_topup.run(shop.gateway)
-        if forget:
-            shop.control("forget-keys")
-        shop.sql("UPDATE topups SET checked_at = now() - interval '1 day' WHERE automatic")
-
-    assert (charges_of(shop, tenant), shop.balance(tenant)) == ([600, 1000], usd("12"))
-
-
-@pytest.mark.parametrize(
-    ("card", "reason"), [(CARD, "declined"), (NEEDS_AUTHENTICATION, "authenticate")]
-)
-def test_a_decline_or_a_request_for_authentication_pauses_auto_topup(shop, card, reason):
-    tenant = with_auto_topup(shop, card)
-    if card == CARD:
-        [(method,)] = shop.sql(
-            "SELECT payment_method FROM stripe_customers WHERE tenant = %s", [tenant.tenant]
-        )
-        shop.control(f"payment_methods/{method}/decline")
-
-    for _ in range(2):
-        auto_topup.run(shop.gateway)
-
-    assert shop.count("topups", tenant) == 2
-    page = shop.browser("owner", tenant).get(f"/t/{tenant.id}/").text
-    assert "Auto top-up is paused" in page
-    assert reason in page
-    assert shop.sql("SELECT kind FROM alerts WHERE tenant = %s", [tenant.tenant]) == [
-        ("payment.failed",)
-    ]
-
-
-def test_a_refund_does_not_set_off_auto_topup(shop):
-    tenant = with_auto_topup(shop)
-    refund(shop, shop.top_up(tenant, "20"))
-    auto_topup.run(shop.gateway)
-    assert charges_of(shop, tenant) == [600, 2000]
-
-
 def implied_by_stripe(api, session_id):
     """What a payment is worth, worked out from Stripe's objects alone."""
     session = api.checkout.sessions.retrieve(session_id)
@@ -468,68 +374,3 @@ def test_the_worker_inside_serve_sweeps_and_the_stand_in_survives_a_restart(new_
     eventually(lambda: site.balance(tenant) == usd("10"))
     site.pay(waiting.checkout_url)
     assert site.balance(tenant) == usd("15")
-
-
-def test_the_stand_in_refuses_what_the_sdk_does_not_define(shop):
-    def error(path, **form):
-        return shop.stripe.post(path, data=form).json()["error"]
-
-    assert (
-        error("/v1/checkout/sessions", **{"payment_method_types[0]": "card"})["param"]
-        == "payment_method_types"
-    )
-    assert (
-        error("/v1/checkout/sessions", **{"line_items[0][cost]": "1"})["param"]
-        == "line_items[0][cost]"
-    )
-    assert error("/v1/refunds", amount="lots")["param"] == "amount"
-    assert (
-        requests.post(
-            f"{shop.stripe.url}/v1/refunds", auth=("sk_live_x", ""), timeout=30
-        ).status_code
-        == 401
-    )
-
-
-@pytest.mark.skipif(not SHARED.exists(), reason="Stripe's samples are not beside the checkout")
-def test_the_stand_ins_objects_have_stripes_shapes(shop):
-    tenant, api = shop.tenant(email="a@example.com"), shop.gateway.api
-    refund(shop, shop.top_up(tenant, "5", INQUIRY), 100)
-    customer = {"customer": shop.gateway.customer(tenant), "currency": "usd"}
-    api.invoice_items.create(
-        customer | {"amount": 100, "invoice": api.invoices.create(customer).id}
-    )
-
-    for kind, sample in json.loads((SHARED / "data" / "stripe-objects.json").read_text()).items():
-        path = "checkout/sessions" if kind == "checkout.session" else f"{kind}s"
-        ours = shop.stripe.get(f"/v1/{path}").json()["data"][0]
-        assert sample.keys() - ours.keys() == set(), kind
-        for name, value in sample.items():
-            assert None in (value, ours[name]) or type(ours[name]) is type(value), (kind, name)
-
-
-@pytest.mark.parametrize(
-    ("payments", "variables", "complaint"),
-    [
-        ("stripe-test", {"STRIPE_KEY": "sk_test_x"}, "WEBHOOK_SECRET"),
-        (
-            "stripe-test",
-            {"STRIPE_KEY": "sk_live_x", "STRIPE_WEBHOOK_SECRET": "whsec_x"},
-            "a test key",
-        ),
-        (
-            "stripe-live",
-            {"STRIPE_KEY": "sk_test_x", "STRIPE_WEBHOOK_SECRET": "whsec_x"},
-            "a live key",
-        ),
-    ],
-)
-def test_serve_refuses_to_start_without_a_secret_or_with_the_other_modes_key(
-    new_site, payments, variables, complaint
-):
-    result = new_site(payments=payments, **variables).cli("serve", "--port", "0", "--no-worker")
-    assert (result.returncode, complaint in result.stderr, "sk_live_x" in result.stderr) == (
-        1,
-        True,
-        False,
-    )

@@ -1,0 +1,28 @@
+"""Pricing a turn, through the API or straight from the book."""
+
+from datetime import UTC, datetime
+
+from engine.history import explanation, usage
+from engine.pricing import charges
+from engine.work import Report
+from tests.harness import unique, usd
+
+MONDAY = datetime(2026, 12, 7, tzinfo=UTC)
+
+
+def report(site, tenant, provider, model, **fields):
+    names = {"tenant": tenant.id, "event_id": unique("turn"), "provider": provider, "model": model}
+    return site.api.post("/v1/turns", names | fields)
+
+
+def priced(book, provider, model, counts, at, tier=None):
+    sent = Report("t", "e", model, at, None, None, None, provider, counts, tier)
+    return charges.price(*book, sent, None, at)
+
+
+def lines_of(site, tenant, receipt):
+    with site.staff() as tx:
+        row = usage.get(tx, tenant.tenant, receipt["usage_id"])
+        lines = explanation.explain(tx, row).lines
+    assert sum(line.amount for line in lines) == row.charge == usd(receipt["charge"])
+    return {line.label: line.amount for line in lines}
