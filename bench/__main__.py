@@ -12,7 +12,7 @@ import psycopg
 
 from bench import commands, ingest, large
 from bench.setting import Setting
-from portal.cluster import Cluster
+from portal.local.cluster import Cluster
 
 PARTS = {"ingest": ingest.run, "commands": commands.run, "large": large.run}
 

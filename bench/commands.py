@@ -13,7 +13,7 @@ import psutil
 from openai import OpenAI
 
 from bench.setting import Setting, heading, make_tenants, percentile, row, timed
-from engine.periods import DAY, month_of, previous_month, utcnow
+from engine.core.periods import DAY, month_of, previous_month, utcnow
 from examples.mock_provider import MockProvider
 from tests.harness import TURNLEDGER, Server, clean_environment, event, eventually, turn
 from turnledger_client import Turnledger

@@ -8,8 +8,8 @@ from datetime import datetime
 from typing import Any
 
 from engine.billing import Billing
+from engine.core.periods import DAY, utcnow
 from engine.outcomes import Billed
-from engine.periods import DAY, utcnow
 
 BIG = "w0"
 DAYS, PREPAID, POSTPAID, USERS = 90, 1000, 9000, 2000

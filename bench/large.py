@@ -25,8 +25,11 @@ from bench.setting import (
     row,
     timed,
 )
-from engine import ids, invoices, rollups, tenants
-from engine.periods import DAY, month_of, previous_month, utcnow
+from engine.core import ids
+from engine.core.periods import DAY, month_of, previous_month, utcnow
+from engine.invoicing import invoices
+from engine.reporting import rollups
+from engine.tenants import tenants
 from tests.harness import TURNLEDGER, eventually
 
 SMALL = 100_000
@@ -38,11 +41,11 @@ def _paths(site: Any) -> Iterator[str]:
     last, span = previous_month(month_of(today)), f"from={today - 50 * DAY}&to={today - 10 * DAY}"
     with site.staff() as tx:
         key, postpaid = tenants.get(tx, BIG).tenant, tenants.get(tx, "p0")
-        number, event_id = tx.tuples(
+        number, event_id = tx.plain.tuples(
             "SELECT id, event_id FROM usage_events WHERE tenant = %s AND id > 9000 ORDER BY id LIMIT 1",
             [key],
         )[0]
-        topup = tx.row("SELECT id, payment_intent FROM topups WHERE tenant = %s", [key])
+        topup = tx.plain.row("SELECT id, payment_intent FROM topups WHERE tenant = %s", [key])
     invoices.close(site.runtime.payments, postpaid, last, utcnow())
     usage, entry = ids.public(ids.USAGE, key, number), ids.public(ids.ENTRY, key, number)
     filters = [
@@ -71,7 +74,7 @@ def _paths(site: Any) -> Iterator[str]:
         *("limits", "team"),
     ]:
         yield f"/t/{BIG}/{path}"
-    for path in ["", "usage", "invoices", f"invoices/{ids.invoice(postpaid.tenant, last)}"]:
+    for path in ["", "usage", "invoices", f"invoices/{ids.invoice(postpaid.key, last)}"]:
         yield f"/t/p0/{path}"
     for path in [
         *("", "?after=end", f"tenants/{BIG}", "holds", "finance", "audit"),

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psycopg
 
-from portal import postgres_binaries
+from portal.local import postgres_binaries
 
 _PREPARE = """
     DROP TABLE IF EXISTS bench_pairs;

@@ -12,8 +12,8 @@ from typing import Any
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
-from engine import tenants
-from engine.tenants import Tenant
+from engine.core.models.tenants import Tenant
+from engine.tenants import tenants
 from tests.harness import Site, race
 
 ROUNDS = 3

@@ -7,18 +7,27 @@ from typing import Any, TypeAlias, cast
 
 import msgspec
 
-from engine import work
-from engine.commitments import UnpaidTurn
-from engine.db import Database, Tx
-from engine.debit import debit
+from engine.core.database import Database, Tx
+from engine.core.models.tenants import Tenant
+from engine.core.periods import utcnow
 from engine.errors import Invalid, Problem, Unavailable
-from engine.guard import guard
+from engine.metering.debit import debit
+from engine.metering.guard import guard
+from engine.metering.holds import UnpaidTurn
+from engine.metering.requests import (
+    MAX_BATCH,
+    HoldRequest,
+    Release,
+    Report,
+    parse_event,
+    parse_hold,
+    parse_release,
+    parse_turn,
+)
 from engine.outcomes import DebitOutcome, GuardOutcome, Locked, Outcome, Refused
-from engine.periods import utcnow
 from engine.pricing.book import PriceBook
-from engine.tenants import Directory, Tenant, no_such_tenant
-from engine.wallets import standing
-from engine.work import HoldRequest, Release, Report
+from engine.tenants.tenants import TenantCache, no_such_tenant
+from engine.tenants.wallets import standing
 
 Item: TypeAlias = Report | HoldRequest | Release
 Parser: TypeAlias = Callable[[bytes, datetime], Item]
@@ -33,20 +42,18 @@ class Billing:
         self.database = Database(database) if isinstance(database, str) else database
         self.clock = clock
         self._prices = PriceBook()
-        self._tenants = Directory()
+        self._tenants = TenantCache()
 
     def debit(self, reports: Iterable[Mapping[str, Any]]) -> list[DebitOutcome]:
         """Charge turns and meter events (those with an `event_type`), in order."""
-        requests = [
-            (work.parse_event if "event_type" in r else work.parse_turn, r) for r in reports
-        ]
+        requests = [(parse_event if "event_type" in r else parse_turn, r) for r in reports]
         return cast(list[DebitOutcome], self._request(requests))
 
     def hold(self, request: Mapping[str, Any]) -> GuardOutcome:
-        return cast(GuardOutcome, self._request([(work.parse_hold, request)])[0])
+        return cast(GuardOutcome, self._request([(parse_hold, request)])[0])
 
     def release(self, request: Mapping[str, Any]) -> GuardOutcome:
-        return cast(GuardOutcome, self._request([(work.parse_release, request)])[0])
+        return cast(GuardOutcome, self._request([(parse_release, request)])[0])
 
     def _request(self, requests: Sequence[tuple[Parser, Mapping[str, Any]]]) -> list[Outcome]:
         parsed: list[Item | Refused] = []
@@ -59,8 +66,8 @@ class Billing:
         items = [item for item in parsed if not isinstance(item, Refused)]
         outcomes = iter(
             outcome
-            for start in range(0, len(items), work.MAX_BATCH)
-            for outcome in self.apply(items[start : start + work.MAX_BATCH], wait=True)
+            for start in range(0, len(items), MAX_BATCH)
+            for outcome in self.apply(items[start : start + MAX_BATCH], wait=True)
         )
         return [p if isinstance(p, Refused) else cast(Outcome, next(outcomes)) for p in parsed]
 
@@ -109,10 +116,10 @@ class Billing:
 
     def collect_unpaid(self, tx: Tx, tenant: Tenant) -> None:
         """Debit whole unpaid turns, oldest first, for as long as the wallet covers the next."""
-        key, now = [tenant.tenant], self.clock()
-        tx.run("SELECT FROM wallets WHERE tenant = %s FOR UPDATE", key)
-        available, due = standing(tx, tenant.tenant, now).available, []
-        for turn in tx.select(UnpaidTurn, "WHERE tenant = %s ORDER BY place", key):
+        key, now = [tenant.key], self.clock()
+        tx.plain.run("SELECT FROM wallets WHERE tenant = %s FOR UPDATE", key)
+        available, due = standing(tx, tenant.key, now).available, []
+        for turn in tx.plain.select(UnpaidTurn, "WHERE tenant = %s ORDER BY place", key):
             available -= turn.charge
             if available < 0:
                 break

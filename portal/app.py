@@ -13,12 +13,12 @@ from werkzeug.exceptions import HTTPException, MethodNotAllowed, SecurityError
 from werkzeug.middleware.proxy_fix import ProxyFix
 
 from engine import errors
-from portal import metrics, views
 from portal.api import openapi, problems, schemas
 from portal.api.operations import api
 from portal.context import runtime
 from portal.runtime import Runtime
-from portal.views import access, formats
+from portal.server import metrics
+from portal.web import access, formats, pages, stripe
 
 # A wheel carries the templates and static files inside the package; a checkout, beside it.
 _PACKAGE = Path(__file__).parent
@@ -55,10 +55,10 @@ def create_app(rt: Runtime) -> Flask:
     app.url_defaults(access.add_tenant)
     formats.install(app)
     openapi.document()
-    for blueprint in (api, *views.BLUEPRINTS):
+    for blueprint in (api, *pages.BLUEPRINTS):
         app.register_blueprint(blueprint)
     csrf.exempt(api)
-    csrf.exempt(views.stripe.blueprint)
+    csrf.exempt(stripe.blueprint)
     app.register_error_handler(Exception, _explain)
     return app
 

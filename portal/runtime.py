@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from engine import deployment
 from engine.admin import schema
 from engine.billing import Billing
-from engine.db import Database
+from engine.core import deployment
+from engine.core.database import Database
 from engine.errors import Misconfigured
 from portal.accounts.keys import KeyCache
 from portal.settings import Settings, url_variable
@@ -31,7 +31,7 @@ class Runtime:
         with self.portal.transaction(read_only=True) as tx:
             schema.check_current(tx)
             self.deployment = deployment.load(tx)
-            self._secret: str = tx.value("SELECT secret FROM deployment")
+            self._secret: str = tx.plain.value("SELECT secret FROM deployment")
 
     def secret_for(self, purpose: str) -> str:
         """The same on every node, with nothing to configure."""
@@ -45,12 +45,12 @@ class Runtime:
             ("payments", self.payments),
         ]:
             with database.transaction(read_only=True) as tx:
-                [(name, mighty)] = tx.tuples(
+                [(name, mighty)] = tx.plain.tuples(
                     """SELECT rolname, rolsuper OR rolbypassrls OR pg_has_role(
                            (SELECT relowner FROM pg_class WHERE oid = 'wallets'::regclass), 'MEMBER')
                        FROM pg_roles WHERE rolname = current_user"""
                 )
-                expected = schema.role_name(tx.value("SELECT current_database()"), role)
+                expected = schema.role_name(tx.plain.value("SELECT current_database()"), role)
             if mighty or name != expected:
                 raise Misconfigured(
                     f"{url_variable(role)} must connect as {expected}, with no further rights"

@@ -13,10 +13,10 @@ import psycopg
 import requests
 from psycopg.conninfo import conninfo_to_dict
 
-from engine import invoices
+from engine.core.periods import DAY, month_of, previous_month, utcnow
 from engine.errors import Unavailable
-from engine.payments import hints
-from engine.periods import DAY, month_of, previous_month, utcnow
+from engine.invoicing import invoices
+from engine.payments import stripe_events
 from tests.harness import event, eventually, hold, kill_postgres, turn, usd
 
 _MAX_SECONDS = 3600
@@ -101,7 +101,7 @@ class FaultRun:
         site.serve("--workers", "2")
         self._tenants = [site.tenant("20000") for _ in range(6)]
         self._tenants += [site.tenant(postpaid=True, email="a@example.com") for _ in range(2)]
-        memo, cutter.chance = hints.sweep(site.gateway), 0.02
+        memo, cutter.chance = stripe_events.sweep(site.gateway), 0.02
         threads = [threading.Thread(target=self._client, args=(n,)) for n in range(8)]
         threads.append(threading.Thread(target=self._back_office))
         for thread in threads:
@@ -113,7 +113,7 @@ class FaultRun:
             self._stop.set()
             for thread in threads:
                 thread.join()
-        self._retrying(lambda: hints.sweep(site.gateway, memo))
+        self._retrying(lambda: stripe_events.sweep(site.gateway, memo))
 
     def problems(self):
         """Everything that breaks a promise."""

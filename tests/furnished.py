@@ -8,15 +8,16 @@ from flask import request
 from flask_wtf.csrf import generate_csrf
 from waitress.server import create_server
 
-from engine import invoices, tenants
 from engine.audit.reconcile import reconcile
 from engine.billing import Billing
-from engine.payments import invoicing
-from engine.periods import DAY, month_of, previous_month, utcnow
+from engine.core.periods import DAY, month_of, previous_month, utcnow
+from engine.invoicing import collection as invoicing
+from engine.invoicing import invoices
 from engine.pricing import changes
-from portal import outbox
+from engine.tenants import tenants
 from portal.accounts import keys, links
 from portal.app import create_app
+from portal.notifications import outbox
 from tests.harness import event, hold, turn, unique
 
 # With this markup, the cost of the first turn appears nowhere by chance.
@@ -35,7 +36,7 @@ def furnish(site, long=False):
         key = keys.create(tx, name("Dashboard"), ["read"], tenant, by_customer=True)
         endpoint = outbox.add_endpoint(tx, "http://127.0.0.1:9/" + name("hook"))
         token, _ = links.create(
-            tx, "invitation", email="new@example.com", tenant=tenant.tenant, role="viewer"
+            tx, "invitation", email="new@example.com", tenant=tenant.key, role="viewer"
         )
     topup = site.top_up(tenant, "900000" if long else "50", save_card=True, promotion_code="TRIAL5")
     site.gateway.api.refunds.create({"payment_intent": topup.payment_intent, "amount": 900})
@@ -99,7 +100,7 @@ def with_planted_edit(site, tenant):
 
     @app.post("/staff/goodwill")
     def goodwill():
-        site.tamper("UPDATE wallets SET balance = balance + 1 WHERE tenant = %s", [tenant.tenant])
+        site.tamper("UPDATE wallets SET balance = balance + 1 WHERE tenant = %s", [tenant.key])
         return "done"
 
     @app.after_request
@@ -112,8 +113,8 @@ def with_planted_edit(site, tenant):
 
     server = create_server(app, host="127.0.0.1", port=0)
     threading.Thread(target=server.run, daemon=True).start()
-    [(before,)] = site.sql("SELECT balance FROM wallets WHERE tenant = %s", [tenant.tenant])
+    [(before,)] = site.sql("SELECT balance FROM wallets WHERE tenant = %s", [tenant.key])
     try:
         yield app, f"http://127.0.0.1:{server.effective_port}"
     finally:
-        site.tamper("UPDATE wallets SET balance = %s WHERE tenant = %s", [before, tenant.tenant])
+        site.tamper("UPDATE wallets SET balance = %s WHERE tenant = %s", [before, tenant.key])

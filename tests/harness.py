@@ -23,17 +23,20 @@ from unittest import mock
 import psutil
 import psycopg
 import requests
-from psycopg.conninfo import make_conninfo
+from click.testing import CliRunner
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
-from engine import tenants, upkeep, wallets
+from engine import upkeep
 from engine.admin import citus, schema
 from engine.audit.verify import verify
+from engine.core.periods import utcnow
 from engine.money import format_amount, parse_amount
 from engine.payments import checkout, settlement
-from engine.periods import utcnow
 from engine.pricing import catalogue, changes
+from engine.tenants import tenants, wallets
 from portal import settings
 from portal.accounts import keys, users
+from portal.cli import main
 from portal.runtime import Runtime
 
 SHARED = Path(__file__).parents[2] / "shared"
@@ -169,6 +172,37 @@ def new_database(server_url):
     return url
 
 
+def _initialise(server_url, payments, markup, currency):
+    owner_url, passwords = new_database(server_url), schema.new_passwords()
+    with mock.patch.object(catalogue, "entries", _catalogue):
+        terms = {"markup": Decimal(markup), "minimum": usd("0.001"), "currency": currency}
+        schema.initialise(owner_url, passwords, payments=payments, **terms)
+    return owner_url, passwords
+
+
+_template = functools.cache(_initialise)
+
+
+def initialised(server_url, *terms):
+    """A database as `init` leaves it, copied from a template. Returns its URL and passwords."""
+    if server_url == CITUS_URL:
+        owner_url, passwords = _initialise(server_url, *terms)
+        citus.distribute(owner_url)
+        return owner_url, passwords
+    template_url, passwords = _template(server_url, *terms)
+    template, name = conninfo_to_dict(template_url)["dbname"], f"t{secrets.token_hex(5)}"
+    with psycopg.connect(server_url, autocommit=True) as server:
+        server.execute(f"CREATE DATABASE {name} TEMPLATE {template}")
+        server.execute(f"REVOKE ALL ON DATABASE {name} FROM PUBLIC")
+        for role, password in passwords.items():
+            # The copy's grants and policies name the template's roles, so its own inherit those.
+            server.execute(
+                f"CREATE ROLE {name}_{role} LOGIN PASSWORD '{password}' IN ROLE {template}_{role}"
+            )
+            server.execute(f"GRANT CONNECT ON DATABASE {name} TO {name}_{role}")
+    return make_conninfo(server_url, dbname=name), passwords
+
+
 class Server:
     """A `turnledger serve` process."""
 
@@ -274,12 +308,7 @@ class Site:
         self, server_url, folder, *, payments="sandbox", markup="1", currency="USD", **variables
     ):
         self.folder, self.server = folder, None
-        self.owner_url, passwords = new_database(server_url), schema.new_passwords()
-        with mock.patch.object(catalogue, "entries", _catalogue):
-            terms = {"markup": Decimal(markup), "minimum": usd("0.001"), "currency": currency}
-            schema.initialise(self.owner_url, passwords, payments=payments, **terms)
-        if server_url == CITUS_URL:
-            citus.distribute(self.owner_url)
+        self.owner_url, passwords = initialised(server_url, payments, markup, currency)
         self.urls = {
             role: schema.role_url(self.owner_url, role, passwords[role]) for role in passwords
         }
@@ -353,11 +382,15 @@ class Site:
     @contextmanager
     def locked(self, tenant):
         with psycopg.connect(self.owner_url) as connection:
-            connection.execute("SELECT FROM wallets WHERE tenant = %s FOR UPDATE", [tenant.tenant])
+            connection.execute("SELECT FROM wallets WHERE tenant = %s FOR UPDATE", [tenant.key])
             yield
 
     def cli(self, *args, stdin=None):
-        return run_cli(self.environment, *args, stdin=stdin)
+        """Run a command in this process. `run_cli` starts the real program, which is slower."""
+        ran = CliRunner().invoke(
+            main, list(map(str, args)), stdin, self.environment, catch_exceptions=False
+        )
+        return subprocess.CompletedProcess(args, ran.exit_code, ran.stdout, ran.stderr)
 
     def new_key(self, *scopes, tenant=None):
         with self.staff() as tx:
@@ -390,9 +423,7 @@ class Site:
     def user(self, role, tenant=None):
         email = f"{unique(role)}@example.com"
         with self.staff() as tx:
-            users.grant(
-                tx, users.create(tx, email, _password_hash()), role, tenant and tenant.tenant
-            )
+            users.grant(tx, users.create(tx, email, _password_hash()), role, tenant and tenant.key)
         return email
 
     def browser(self, role=None, tenant=None):
@@ -404,13 +435,13 @@ class Site:
 
     def wallet(self, tenant):
         with self.runtime.payments.transaction() as tx:
-            return wallets.standing(tx, tenant.tenant, utcnow())
+            return wallets.standing(tx, tenant.key, utcnow())
 
     def balance(self, tenant):
         return self.wallet(tenant).balance
 
     def count(self, table, tenant):
-        return self.sql(f"SELECT count(*) FROM {table} WHERE tenant = %s", [tenant.tenant])[0][0]
+        return self.sql(f"SELECT count(*) FROM {table} WHERE tenant = %s", [tenant.key])[0][0]
 
     def roll_up(self):
         while upkeep.catch_up(self.gateway.billing):

@@ -134,7 +134,7 @@ def test_a_portal_link_signs_in_once_briefly_and_to_one_tenant(site):
     )
     site.sql(
         "UPDATE one_time_links SET expires_at = expires_at - interval '5 minutes' WHERE tenant = %s",
-        [other.tenant],
+        [other.key],
     )
     Browser(site.url).head(url)
 
@@ -195,7 +195,7 @@ def test_the_audit_log_has_sign_ins_changes_and_staff_views(site):
     site.api.post(f"/v1/tenants/{tenant.id}/budgets", {"amount": "1", "period": "day"})
 
     logged = site.sql(
-        "SELECT actor, action FROM audit_log WHERE tenant = %s ORDER BY id", [tenant.tenant]
+        "SELECT actor, action FROM audit_log WHERE tenant = %s ORDER BY id", [tenant.key]
     )
 
     assert logged == [

@@ -11,16 +11,16 @@ import pytest
 from aiosmtpd.controller import Controller
 from standardwebhooks import Webhook, WebhookVerificationError
 
-from engine import invoices
-from engine.periods import DAY, month_of, previous_month, utcnow
-from portal import outbox
+from engine.core.periods import DAY, month_of, previous_month, utcnow
+from engine.invoicing import invoices
+from portal.notifications import outbox
 from tests.harness import TURNLEDGER, event, eventually, free_port, turn
 
 
 def raised(site, tenant):
     site.roll_up()
     rows = site.sql(
-        "SELECT kind FROM alerts WHERE tenant = %s ORDER BY raised_at, kind DESC", [tenant.tenant]
+        "SELECT kind FROM alerts WHERE tenant = %s ORDER BY raised_at, kind DESC", [tenant.key]
     )
     return [kind.partition(".")[2] for (kind,) in rows]
 

@@ -10,11 +10,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine import work
+from engine.core.periods import utcnow
 from engine.errors import Problem
+from engine.metering.requests import Turn, parse_event, parse_hold, parse_turn
 from engine.money import Currency, format_amount, parse_amount
-from engine.periods import utcnow
-from portal import typed
+from portal.web import form_values
 from tests.harness import TURNLEDGER, Api, event, eventually, hold, race, run_cli, turn, unique, usd
 
 
@@ -274,7 +274,7 @@ _json = st.recursive(
 @settings(max_examples=600)
 @given(
     st.dictionaries(
-        st.sampled_from([*work.Turn.__struct_fields__, "units", "ttl_seconds"]), _json, max_size=2
+        st.sampled_from([*Turn.__struct_fields__, "units", "ttl_seconds"]), _json, max_size=2
     ),
     st.binary(max_size=3),
     st.integers(0, 200),
@@ -283,7 +283,7 @@ def test_the_request_parsers_raise_only_problems(change, noise, place):
     body = json.dumps(
         {"tenant": "t", "event_id": "e", "provider": "openrouter", "model": "m"} | change
     ).encode()
-    for parse in (work.parse_turn, work.parse_event, work.parse_hold):
+    for parse in (parse_turn, parse_event, parse_hold):
         for given_body in (body, body[:place] + noise + body[place:]):
             try:
                 parsed = parse(given_body, utcnow())
@@ -298,7 +298,7 @@ def test_the_request_parsers_raise_only_problems(change, noise, place):
 def test_the_amount_parsers_give_an_exact_amount_or_a_problem(text, nanos):
     assert parse_amount(format_amount(nanos), "amount") == nanos
     try:
-        amount = typed.amount(text, "amount", Currency("USD"))
+        amount = form_values.amount(text, "amount", Currency("USD"))
     except Problem:
         return
     digits = "".join(filter(str.isdigit, unicodedata.normalize("NFKC", text)))
@@ -326,9 +326,9 @@ def test_the_amount_parsers_give_an_exact_amount_or_a_problem(text, nanos):
 def test_amounts_are_read_as_people_type_them(text, meant):
     if meant is None:
         with pytest.raises(Problem):
-            typed.amount(text, "amount", Currency("USD"))
+            form_values.amount(text, "amount", Currency("USD"))
     else:
-        assert typed.amount(text, "amount", Currency("USD")) == usd(meant)
+        assert form_values.amount(text, "amount", Currency("USD")) == usd(meant)
 
 
 def test_lists_page_by_cursor_newest_first_and_every_summary_has_the_same_total(site):

@@ -1,14 +1,23 @@
 """What PostgreSQL itself refuses, and what `verify` finds when a superuser goes past it."""
 
+import importlib
+import pkgutil
 import types
 
 import msgspec
 import psycopg
 import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from sqlalchemy import inspect
 
-from engine import invoices
-from engine.db import Model
-from engine.periods import month_of, previous_month, utcnow
+import engine
+import portal
+from engine.admin import schema
+from engine.core.models.base import Base
+from engine.core.periods import month_of, previous_month, utcnow
+from engine.core.plain_sql import Model
+from engine.invoicing import invoices
 from portal import app
 from tests.harness import CITUS_URL, event, turn
 
@@ -115,8 +124,8 @@ def names(site):
     site.billing.debit([turn(tenant)])
     unpaid = site.start_topup(tenant, "5")
     return {
-        "t": tenant.tenant,
-        "route": tenant.tenant if CITUS_URL else "NULL",
+        "t": tenant.key,
+        "route": tenant.key if CITUS_URL else "NULL",
         "paid": paid.id,
         "open": unpaid.id,
     }
@@ -179,19 +188,40 @@ def test_the_portal_role_sees_one_tenant_or_all_or_nothing(site, names):
 
         def seen(table=table, **scope):
             with site.runtime.portal.transaction(**scope) as tx:
-                return set(tx.column(f"SELECT DISTINCT tenant FROM {table}"))
+                return set(tx.plain.column(f"SELECT DISTINCT tenant FROM {table}"))
 
         assert seen() == set(), table
         assert seen(tenant=names["t"]) <= {names["t"]}, table
         if table in ("wallets", "ledger_entries", "topups"):
             assert seen(tenant=names["t"]) == {names["t"]}
-            assert seen(staff=True) >= {names["t"], other.tenant}
+            assert seen(staff=True) >= {names["t"], other.key}
     with site.runtime.portal.transaction(tenant=names["t"]) as tx:
-        assert tx.run("UPDATE wallets SET suspended = true WHERE tenant = %s", [other.tenant]) == 0
+        assert (
+            tx.plain.run("UPDATE wallets SET suspended = true WHERE tenant = %s", [other.key]) == 0
+        )
 
 
 def test_every_model_agrees_with_the_migrations(site):
-    assert app  # Importing it defines every model.
+    for package in (engine, portal):
+        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            if "models" in module.name:
+                importlib.import_module(module.name)
+
+    def declared(item, name, kind, reflected, counterpart):
+        """Indexes are in the migrations alone, and the stand-in keeps its own table."""
+        return kind not in ("index", "unique_constraint") and name != "sandbox_objects"
+
+    with schema.as_owner(site.owner_url) as owner:
+        connection = owner.tx.connection()
+        context = MigrationContext.configure(connection, opts={"include_object": declared})
+        assert compare_metadata(context, Base.metadata) == []
+        for name, table in Base.metadata.tables.items():
+            key = inspect(connection).get_pk_constraint(name)["constrained_columns"]
+            assert set(key) == {column.name for column in table.primary_key}, name
+
+
+def test_every_row_that_plain_sql_carries_agrees_with_its_table(site):
+    assert app  # Importing it defines every row.
 
     def descendants(base):
         return [found for child in base.__subclasses__() for found in (child, *descendants(child))]
@@ -200,7 +230,7 @@ def test_every_model_agrees_with_the_migrations(site):
         """SELECT table_name, column_name, data_type, is_nullable = 'YES'
            FROM information_schema.columns WHERE table_schema = 'public'"""
     )
-    schema = {(table, column): (kind, nullable) for table, column, kind, nullable in columns}
+    stored = {(table, column): (kind, nullable) for table, column, kind, nullable in columns}
     kinds = {
         "int": {"integer", "bigint", "numeric"},
         "str": {"text"},
@@ -211,10 +241,10 @@ def test_every_model_agrees_with_the_migrations(site):
         "datetime": {"timestamp with time zone"},
     }
     models = descendants(Model)
-    assert len(models) > 20
+    assert models
     for model in models:
         for field in msgspec.structs.fields(model):
-            kind, nullable = schema[model.table, field.name]
+            kind, nullable = stored[model.table, field.name]
             options = (
                 field.type.__args__ if isinstance(field.type, types.UnionType) else (field.type,)
             )
@@ -247,7 +277,7 @@ def test_verify_names_the_first_row_that_a_superuser_altered(new_site):
         tenant = site.tenant("1")
         site.billing.debit([turn(tenant), turn(tenant), event(tenant, 5)])
         assert site.faults(tenant) == []
-        site.tamper(statement.format(mine=f"WHERE tenant = {tenant.tenant}"))
+        site.tamper(statement.format(mine=f"WHERE tenant = {tenant.key}"))
         expected[tenant.id] = complaint
     postpaid = site.tenant(postpaid=True)
     site.billing.debit([event(postpaid)])

@@ -9,10 +9,11 @@ from decimal import Decimal
 
 import pytest
 
-from engine import billing, refusals
+from engine import billing
 from engine.billing import Billing
+from engine.core.periods import utcnow
+from engine.metering import refusals
 from engine.outcomes import Billed, Duplicate, Refused
-from engine.periods import utcnow
 from tests.harness import SHARED, event, race, turn, usd
 
 
@@ -207,7 +208,7 @@ def test_only_the_latest_refusals_are_kept(site):
     tenant = site.tenant()
     site.billing.debit([turn(tenant, event_id=f"r{n}") for n in range(1200)])
 
-    kept = site.sql("SELECT event_id FROM refusals WHERE tenant = %s ORDER BY n", [tenant.tenant])
+    kept = site.sql("SELECT event_id FROM refusals WHERE tenant = %s ORDER BY n", [tenant.key])
     assert [name for (name,) in kept] == [f"r{n}" for n in range(700, 1200)]
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from engine import tenants
-from engine.payments.hints import EVENT_TYPES
+from engine.payments.stripe_events import EVENT_TYPES
+from engine.tenants import tenants
 from portal.cli import main
 from tests.harness import usd
 

@@ -7,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from engine import committer, work
+from engine.core.periods import utcnow
+from engine.metering import committer
+from engine.metering.requests import parse_turn
 from engine.outcomes import Billed
-from engine.periods import utcnow
 from tests.fault_run import FaultRun
 from tests.harness import CITUS_URL, eventually, hold, kill_postgres, turn, usd
 
@@ -37,6 +38,7 @@ def fault_run(request, new_site):
     return make
 
 
+@pytest.mark.slow
 def test_every_acknowledged_turn_is_there_once(fault_run, request):
     long = request.config.getoption("--long")
     run = (
@@ -55,6 +57,7 @@ def test_every_acknowledged_turn_is_there_once(fault_run, request):
     assert (len(run.kills), len(run.cuts), run.lost_replies > 0) == (3, 2, True)
 
 
+@pytest.mark.slow
 def test_that_run_catches_a_reply_before_the_commit(fault_run, tmp_path):
     run = fault_run(turns=12_000, kills=1, batch=20)
     (tmp_path / "sitecustomize.py").write_text(REPLY_BEFORE_COMMIT)
@@ -67,6 +70,7 @@ def test_that_run_catches_a_reply_before_the_commit(fault_run, tmp_path):
 
 
 @pytest.mark.skipif(bool(CITUS_URL), reason="the server is not ours to kill")
+@pytest.mark.slow
 def test_with_the_database_down_the_answer_is_503_and_service_returns_by_itself(
     own_cluster, new_site
 ):
@@ -95,6 +99,7 @@ def test_with_the_database_down_the_answer_is_503_and_service_returns_by_itself(
 
 
 @pytest.mark.skipif(bool(CITUS_URL), reason="the server is not ours to stop")
+@pytest.mark.slow
 def test_a_connection_that_falls_silent_is_given_up(new_site):
     site = new_site().serve("--no-worker")
     sent = turn(site.tenant(postpaid=True))
@@ -129,6 +134,7 @@ def test_a_locked_wallet_delays_no_other_tenant(site):
     assert site.balance(stuck) == usd("4")
 
 
+@pytest.mark.slow
 def test_a_wallet_locked_for_a_minute_gets_503s_while_others_are_served(site, request):
     if not request.config.getoption("--long"):
         pytest.skip("it takes a minute; pass --long")
@@ -156,7 +162,7 @@ def test_a_full_queue_refuses_at_once_and_one_tenant_cannot_fill_it(site, monkey
 
     def submit(tenant, name, count=1):
         queue.submit(
-            [work.parse_turn(json.dumps(turn(tenant)).encode(), utcnow()) for _ in range(count)],
+            [parse_turn(json.dumps(turn(tenant)).encode(), utcnow()) for _ in range(count)],
             name,
         )
 

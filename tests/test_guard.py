@@ -5,10 +5,12 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from engine import budgets, tenants, upkeep
+from engine import upkeep
 from engine.billing import Billing
+from engine.core.periods import utcnow
+from engine.metering import budgets
 from engine.outcomes import Billed, Held
-from engine.periods import utcnow
+from engine.tenants import tenants
 from tests.harness import event, hold, race, turn, usd
 
 
@@ -80,7 +82,7 @@ def test_unpaid_turns_are_collected_whole_and_oldest_first(site):
     site.top_up(tenant, "2")
     assert wallet(site, tenant).items() >= {"balance": "0.70", "unpaid": "0.00"}.items()
     order = site.sql(
-        "SELECT event_id FROM usage_events WHERE tenant = %s ORDER BY id", [tenant.tenant]
+        "SELECT event_id FROM usage_events WHERE tenant = %s ORDER BY id", [tenant.key]
     )
     assert [name for (name,) in order[1:]] == ["b", "c", "a"]
 
@@ -205,7 +207,7 @@ def test_parallel_holds_never_exceed_a_budget(site, postpaid):
 
     assert Counter(race(16, ask)) == {"held": 3, "budget_exceeded": 13}
     assert isinstance(site.billing.debit([turn(tenant, "5")])[0], Billed)
-    assert site.sql("SELECT kind FROM alerts WHERE tenant = %s", [tenant.tenant]) == [
+    assert site.sql("SELECT kind FROM alerts WHERE tenant = %s", [tenant.key]) == [
         ("budget.reached",)
     ]
 
@@ -226,7 +228,7 @@ def test_a_budget_for_each_user_counts_each_apart(site):
 def test_a_monthly_budget_starts_again_at_midnight_in_tokyo(site):
     tenant = site.tenant("5", timezone="Asia/Tokyo")
     with site.staff() as tx:
-        budgets.put(tx, budgets.Budget(tenant.tenant, "owner", "month", "", usd("1")))
+        budgets.put(tx, budgets.Budget(tenant.key, "owner", "month", "", usd("1")))
     last_second = datetime(2026, 7, 31, 14, 59, 59, tzinfo=UTC)
     at(site, last_second - timedelta(days=20)).debit([turn(tenant, "1")])
 

@@ -16,10 +16,9 @@ from unittest.mock import Mock
 import pytest
 from pypdf import PdfReader
 
-from engine import pacing
-from engine.audit import digest
-from engine.history import export, ledger, summary, usage
-from engine.periods import DAY, day_of, month_of, previous_month, start_of, utcnow
+from engine.core import pacing
+from engine.core.periods import DAY, day_of, month_of, previous_month, start_of, utcnow
+from engine.reporting import digest, export, ledger, summary, usage
 from tests.harness import Site, event, turn, usd
 
 HOSTILE = [
@@ -200,7 +199,7 @@ def test_the_ledger_the_statement_and_every_report_agree(books):
         for text in (tenant.name, str(balance.normalize()), re.search(r'"digest">(\w+)', page)[1])
     )
     [(cost,)] = books.sql(
-        "SELECT sum(cost) / 1e9 FROM usage_events WHERE tenant = %s", [tenant.tenant]
+        "SELECT sum(cost) / 1e9 FROM usage_events WHERE tenant = %s", [tenant.key]
     )
     for grouping in ("month", "model", "tenant"):
         report = rows_of(staff.get(f"/staff/finance/{grouping}.csv"))
@@ -269,8 +268,8 @@ def test_text_stays_text_in_spreadsheets_and_pages(books):
 
 def test_an_export_in_many_chunks_loses_and_repeats_nothing(books, monkeypatch):
     def text():
-        reader = lambda: books.runtime.portal.transaction(tenant=books.subject.tenant)  # noqa: E731
-        span = ledger.Range(books.subject.tenant, 0, 10**6)
+        reader = lambda: books.runtime.portal.transaction(tenant=books.subject.key)  # noqa: E731
+        span = ledger.Range(books.subject.key, 0, 10**6)
         return "".join(
             [
                 *export.usage_csv(reader, books.subject, usage.Filter()),
@@ -313,7 +312,7 @@ def test_usage_by_end_user_is_exact_for_any_dates(site):
             for user, n in sorted(counts.items())
             if after is None or user > after
         ]
-        with site.runtime.portal.transaction(tenant=tenant.tenant) as tx:
+        with site.runtime.portal.transaction(tenant=tenant.key) as tx:
             found = summary.grouped(tx, tenant, "user", usage.Filter(start, end), after, limit)
         assert found == expected[:limit]
 
@@ -359,7 +358,7 @@ def test_a_statement_goes_by_posting_time_and_its_digest_exposes_a_rewrite(new_s
     tenant = site.tenant("100", timezone="Asia/Tokyo")
     site.billing.debit([turn(tenant, "0.01") for _ in range(2500)])
     this = month_of(day_of(utcnow(), tenant.zone))
-    mine = f"WHERE tenant = {tenant.tenant}"
+    mine = f"WHERE tenant = {tenant.key}"
     site.tamper(
         f"UPDATE ledger_entries SET posted_at = %s {mine} AND seq <= 2101",
         [start_of(this, tenant.zone) - timedelta(microseconds=1)],
@@ -403,4 +402,4 @@ def test_the_digest_is_as_documented(site):
         )
         block += struct.pack(">5q", *numbers) + entry["kind"].encode() + b"\0"
     with site.staff() as tx:
-        assert digest.up_to(tx, tenant.tenant, 2) == hashlib.sha256(block).digest()
+        assert digest.up_to(tx, tenant.key, 2) == hashlib.sha256(block).digest()

@@ -16,12 +16,13 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from engine import invoices, tenants, wallets
 from engine.billing import Billing
 from engine.errors import Conflict
-from engine.history import usage
+from engine.invoicing import invoices
 from engine.outcomes import Billed, Duplicate, Held, Refused, Taken
 from engine.payments import settlement
+from engine.reporting import usage
+from engine.tenants import tenants, wallets
 from tests.harness import event, hold, turn
 
 CENT, MINIMUM, MARKUP = 10**7, 10**6, Fraction(5, 4)
@@ -242,7 +243,7 @@ def test_the_engine_follows_the_model(new_site):
             with site.staff() as tx:
                 for tenant, model in zip(self.tenants, self.models, strict=True):
                     wallet, totals = (
-                        wallets.standing(tx, tenant.tenant, self.now),
+                        wallets.standing(tx, tenant.key, self.now),
                         usage.totals(tx, tenant, usage.Filter()),
                     )
                     assert (wallet.balance, wallet.held) == (model.balance, model.held(self.now))

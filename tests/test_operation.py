@@ -15,8 +15,8 @@ import requests
 from psycopg.conninfo import make_conninfo
 
 from engine.admin import schema
-from engine.db import Database
-from portal.cluster import Cluster
+from engine.core.database import Database
+from portal.local.cluster import Cluster
 from tests.furnished import furnish
 from tests.harness import (
     CARD,
@@ -58,6 +58,7 @@ def fund_and_debit(server, environment, tenant="acme"):
     return api, sent
 
 
+@pytest.mark.slow
 def test_the_private_cluster_is_durable_survives_kills_and_stops_cleanly(tmp_path):
     home = tmp_path / ("a long home with spaces " * 5).strip()
     environment, cluster = clean_environment(TURNLEDGER_HOME=str(home)), Cluster(home)
@@ -122,7 +123,7 @@ def test_a_managed_server_needs_no_superuser_and_serve_never_takes_the_owner(pos
     assert not (tmp_path / "unused").exists()
     database = Database(urls["TURNLEDGER_INGEST_URL"])
     with database.transaction() as tx:
-        assert tx.value("SHOW synchronous_commit") == "on"
+        assert tx.plain.value("SHOW synchronous_commit") == "on"
     database.close()
     for wrong in (owner, urls["TURNLEDGER_PAYMENTS_URL"]):
         refused = run_cli(environment | {"TURNLEDGER_INGEST_URL": wrong}, "serve", "--port", "0")
@@ -151,7 +152,7 @@ def test_a_populated_database_is_upgraded_by_racing_nodes_and_serve_names_the_fi
         owner.create_roles(passwords)
         owner.migrate("0001")
         owner.pin(Decimal(1), 1)
-        owner.tx.run(FIRST_SCHEMA_DATA)
+        owner.tx.plain.run(FIRST_SCHEMA_DATA)
     urls = {
         f"TURNLEDGER_{role.upper()}_URL": schema.role_url(owner_url, role, passwords[role])
         for role in passwords
@@ -275,6 +276,7 @@ def test_behind_a_tls_proxy(new_site, proxies):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow
 def test_installed_outside_the_checkout_the_demo_runs_and_its_curl_line_debits_once(
     tmp_path, source
 ):

@@ -13,12 +13,12 @@ import psycopg
 import pytest
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
-from engine.debit import debit
-from engine.periods import utcnow
+from engine.core.periods import utcnow
+from engine.metering.debit import debit
+from engine.metering.requests import Report
 from engine.pricing.book import PriceBook
-from engine.work import Report
-from portal import postgres_binaries
-from portal.cluster import Cluster
+from portal.local import postgres_binaries
+from portal.local.cluster import Cluster
 from tests.harness import (
     CITUS_URL,
     Api,
@@ -37,6 +37,7 @@ own_server = pytest.mark.skipif(bool(CITUS_URL), reason="needs a server of its o
 
 @own_server
 @pytest.mark.skipif(not PGBOUNCER, reason="PgBouncer is not installed")
+@pytest.mark.slow
 def test_two_nodes_behind_pgbouncer_bill_each_turn_once(new_site):
     site, port = new_site(), free_port()
     roles = [conninfo_to_dict(site.urls[role]) for role in ("portal", "ingest", "payments")]
@@ -126,6 +127,7 @@ def host_of(cluster):
 
 
 @own_server
+@pytest.mark.slow
 def test_promoting_a_synchronous_standby_loses_no_acknowledged_debit(
     own_cluster, standby, new_site
 ):
@@ -165,6 +167,7 @@ def test_promoting_a_synchronous_standby_loses_no_acknowledged_debit(
 
 
 @own_server
+@pytest.mark.slow
 def test_exports_and_reports_read_from_a_replica(own_cluster, standby, new_site):
     site = new_site(own_cluster.url("owner"))
     site.environment["TURNLEDGER_REPLICA_URL"] = make_conninfo(
@@ -200,7 +203,7 @@ def test_on_citus_tenants_spread_over_the_workers_and_a_debit_stays_on_one(site)
     tenants = [site.tenant("1") for _ in range(12)]
     nodes = """SELECT nodeport FROM citus_shards
                WHERE shardid = get_shard_id_for_distribution_column('usage_events', %s::int)"""
-    homes = {tenant.id: site.sql(nodes, [tenant.tenant])[0][0] for tenant in tenants}
+    homes = {tenant.id: site.sql(nodes, [tenant.key])[0][0] for tenant in tenants}
     assert len(set(homes.values())) == 2
 
     for tenant in tenants[:4]:

@@ -13,7 +13,7 @@ from graphlib import TopologicalSorter
 from pathlib import Path
 
 from engine.admin import schema
-from engine.db import Database, Tx
+from engine.core.database import Database, Tx
 from engine.errors import Conflict, Invalid
 
 _MANIFEST = "turnledger.json"
@@ -23,7 +23,7 @@ _BLOCK_BYTES = 1 << 20
 def _tables(tx: Tx) -> dict[str, str]:
     """Each table's columns, with every table after those that it refers to."""
     found = dict(
-        tx.tuples(
+        tx.plain.tuples(
             """SELECT c.relname, string_agg(quote_ident(a.attname), ', ' ORDER BY a.attnum)
                FROM pg_class c JOIN pg_attribute a ON a.attrelid = c.oid
                WHERE c.relnamespace = 'public'::regnamespace AND c.relkind = 'r'
@@ -33,7 +33,7 @@ def _tables(tx: Tx) -> dict[str, str]:
         )
     )
     order: TopologicalSorter[str] = TopologicalSorter(dict.fromkeys(found, ()))
-    for table, parent in tx.tuples(
+    for table, parent in tx.plain.tuples(
         """SELECT conrelid::regclass::text, confrelid::regclass::text FROM pg_constraint
            WHERE contype = 'f' AND connamespace = 'public'::regnamespace"""
     ):
@@ -51,8 +51,8 @@ def backup(owner_url: str, path: Path, progress: Callable[[int], object]) -> Non
         ):
             if (revision := schema.revision(tx)) is None:
                 schema.check_current(tx)
-            tx.run("SET LOCAL enable_seqscan = on; SET LOCAL row_security = off")
-            tx.run("SET LOCAL DateStyle = ISO; SET LOCAL statement_timeout = 0")
+            tx.plain.run("SET LOCAL enable_seqscan = on; SET LOCAL row_security = off")
+            tx.plain.run("SET LOCAL DateStyle = ISO; SET LOCAL statement_timeout = 0")
             with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
                 archive.writestr(_MANIFEST, json.dumps({"revision": revision}))
                 for table, names in _tables(tx).items():
@@ -71,7 +71,7 @@ def _copy_out(
     statement = f"COPY {table} ({names}) TO STDOUT".encode()
     with (
         archive.open(table, "w", force_zip64=True) as member,
-        tx.connection.cursor().copy(statement) as rows,
+        tx.plain.connection.cursor().copy(statement) as rows,
     ):
         block = bytearray()
         for row in rows:
@@ -95,22 +95,25 @@ def restore(
                 raise Invalid(f"the backup's schema ({revision}) is newer: upgrade turnledger")
             owner.create_roles(passwords)
             owner.migrate(revision)
-            tx.run("SET CONSTRAINTS ALL IMMEDIATE")
+            tx.plain.run("SET CONSTRAINTS ALL IMMEDIATE")
             for table, names in _tables(tx).items():
                 statement = f"COPY {table} ({names}) FROM STDIN".encode()
-                with archive.open(table) as member, tx.connection.cursor().copy(statement) as copy:
+                with (
+                    archive.open(table) as member,
+                    tx.plain.connection.cursor().copy(statement) as copy,
+                ):
                     while block := member.read(_BLOCK_BYTES):
                         copy.write(block)
                         progress(len(block))
-            for table, column, sequence in tx.tuples(
+            for table, column, sequence in tx.plain.tuples(
                 """SELECT d.refobjid::regclass::text, a.attname, d.objid::regclass::text
                    FROM pg_depend d JOIN pg_class s ON s.oid = d.objid AND s.relkind = 'S'
                    JOIN pg_attribute a ON a.attrelid = d.refobjid AND a.attnum = d.refobjsubid
                    WHERE s.relnamespace = 'public'::regnamespace"""
             ):
-                tx.run(f"SELECT setval(%s, max({column})) FROM {table}", [sequence])
-            tx.run("SELECT enforce_markup()")
+                tx.plain.run(f"SELECT setval(%s, max({column})) FROM {table}", [sequence])
+            tx.plain.run("SELECT enforce_markup()")
             owner.migrate()
-            tx.run("ANALYZE " + ", ".join(_tables(tx)))
+            tx.plain.run("ANALYZE " + ", ".join(_tables(tx)))
     except (zipfile.BadZipFile, KeyError, zlib.error) as error:
         raise Invalid(f"{path} is not a whole turnledger backup: {error}") from None

@@ -11,11 +11,11 @@ from urllib.parse import quote, urlencode
 import psycopg
 from psycopg import sql
 from psycopg.conninfo import conninfo_to_dict
-from sqlalchemy import Connection, NullPool, create_engine, exc
+from sqlalchemy import Connection, NullPool, exc
 
-from engine import deployment
-from engine.db import Tx
-from engine.errors import Conflict, Invalid, Misconfigured, Unavailable
+from engine.core import deployment
+from engine.core.database import Tx, new_engine, unavailable
+from engine.errors import Conflict, Invalid, Misconfigured
 from engine.money import Nanos
 
 ROLES = ("portal", "ingest", "payments")
@@ -37,9 +37,9 @@ def known_revisions() -> list[str]:
 
 
 def revision(tx: Tx) -> str | None:
-    if tx.value("SELECT to_regclass('public.alembic_version')") is None:
+    if tx.plain.value("SELECT to_regclass('public.alembic_version')") is None:
         return None
-    found: str | None = tx.value("SELECT version_num FROM alembic_version")
+    found: str | None = tx.plain.value("SELECT version_num FROM alembic_version")
     return found
 
 
@@ -62,7 +62,7 @@ class Owner:
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self.tx = Tx(connection.connection.driver_connection)  # type: ignore[arg-type]
+        self.tx = Tx(connection)
 
     def migrate(self, target: str = "head") -> None:
         # Alembic is slow to import, and only these commands need it.
@@ -76,20 +76,22 @@ class Owner:
         command.upgrade(config, target)
 
     def create_roles(self, passwords: Mapping[str, str]) -> None:
-        database = self.tx.connection.info.dbname
+        database = self.tx.plain.connection.info.dbname
         if len(role_name(database, "payments").encode()) > 63:
             raise Misconfigured("the database's name must be at most 54 bytes")
         quoted = sql.Identifier(database).as_string()
-        self.tx.run(f"REVOKE ALL ON DATABASE {quoted} FROM PUBLIC")
-        self.tx.run("REVOKE CREATE ON SCHEMA public FROM PUBLIC")
+        self.tx.plain.run(f"REVOKE ALL ON DATABASE {quoted} FROM PUBLIC")
+        self.tx.plain.run("REVOKE CREATE ON SCHEMA public FROM PUBLIC")
         for role in ROLES:
             name = role_name(database, role)
-            exists = self.tx.value("SELECT 1 FROM pg_roles WHERE rolname = %s", [name])
+            exists = self.tx.plain.value("SELECT 1 FROM pg_roles WHERE rolname = %s", [name])
             statement = sql.SQL("{} ROLE {} LOGIN PASSWORD {}").format(
                 sql.SQL("ALTER" if exists else "CREATE"), sql.Identifier(name), passwords[role]
             )
-            self.tx.run(statement.as_string())
-            self.tx.run(f"GRANT CONNECT ON DATABASE {quoted} TO {sql.Identifier(name).as_string()}")
+            self.tx.plain.run(statement.as_string())
+            self.tx.plain.run(
+                f"GRANT CONNECT ON DATABASE {quoted} TO {sql.Identifier(name).as_string()}"
+            )
 
     def pin(self, markup: Decimal, minimum: Nanos) -> None:
         """From now on, PostgreSQL refuses a usage row with any other markup or minimum."""
@@ -98,31 +100,31 @@ class Owner:
         if minimum <= 0:
             raise Invalid("the minimum charge must be above zero", "minimum-charge")
         # With the table locked first, every row under the old terms is older than the new ones.
-        self.tx.run("LOCK TABLE usage_events")
-        self.tx.run("INSERT INTO markups VALUES (clock_timestamp(), %s, %s)", [markup, minimum])
-        self.tx.run("UPDATE price_book SET version = version + 1")
-        self.tx.run("SELECT enforce_markup()")
+        self.tx.plain.run("LOCK TABLE usage_events")
+        self.tx.plain.run(
+            "INSERT INTO markups VALUES (clock_timestamp(), %s, %s)", [markup, minimum]
+        )
+        self.tx.plain.run("UPDATE price_book SET version = version + 1")
+        self.tx.plain.run("SELECT enforce_markup()")
 
 
 @contextmanager
 def as_owner(url: str) -> Iterator[Owner]:
-    engine = create_engine(
-        "postgresql+psycopg://", creator=lambda: psycopg.connect(url), poolclass=NullPool
-    )
+    engine = new_engine(creator=lambda: psycopg.connect(url), poolclass=NullPool)
     try:
         with engine.begin() as connection:
             owner = Owner(connection)
             # Several nodes may start a migration at once; the later ones find it done.
-            owner.tx.run("SELECT pg_advisory_xact_lock(hashtext('turnledger schema'))")
-            owner.tx.run("SET LOCAL search_path = public")
-            if owner.tx.connection.info.server_version < 150000:
+            owner.tx.plain.run("SELECT pg_advisory_xact_lock(hashtext('turnledger schema'))")
+            owner.tx.plain.run("SET LOCAL search_path = public")
+            if owner.tx.plain.connection.info.server_version < 150000:
                 raise Misconfigured("turnledger needs PostgreSQL 15 or later")
-            if owner.tx.value("SHOW server_encoding") != "UTF8":
+            if owner.tx.plain.value("SHOW server_encoding") != "UTF8":
                 raise Misconfigured("the database must be created with ENCODING 'UTF8'")
             yield owner
+            owner.tx.flush()
     except (psycopg.OperationalError, exc.OperationalError) as error:
-        reason = str(getattr(error, "orig", error)).strip().partition("\n")[0]
-        raise Unavailable(f"the database did not answer: {reason}") from error
+        raise unavailable(error) from error
     except psycopg.errors.InsufficientPrivilege as error:
         raise Misconfigured(
             f"{error.diag.message_primary}: the role must own the database and have CREATEROLE"
@@ -154,11 +156,11 @@ def initialise(
             )
         owner.create_roles(passwords)
         owner.migrate()
-        owner.tx.run(
+        owner.tx.plain.run(
             "INSERT INTO deployment (payments, currency, secret) VALUES (%s, %s, %s)",
             [payments, currency, secrets.token_urlsafe(32)],
         )
-        owner.tx.run("INSERT INTO price_book (version) VALUES (0)")
+        owner.tx.plain.run("INSERT INTO price_book (version) VALUES (0)")
         owner.pin(markup, minimum)
         changes.sync_catalogue(owner.tx, catalogue.entries(), apply=True)
 

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from engine import ids
-from engine.db import Tx, columns
-from engine.invoices import Collection
+from engine.core import ids
+from engine.core.database import Tx
+from engine.core.plain_sql import columns
+from engine.invoicing import collection as invoicing
+from engine.invoicing.invoices import Collection
 from engine.money import Nanos, format_amount
-from engine.payments import invoicing, state
+from engine.payments import state
 from engine.payments.gateway import (
     INVOICE_TAG,
     TOPUP_TAG,
@@ -21,7 +23,7 @@ from engine.payments.gateway import (
     since,
     tagged,
 )
-from engine.topup_rows import Topup
+from engine.payments.topups import Topup
 
 _SECONDS_FOR_WEBHOOKS = 1
 _FIELDS = (
@@ -57,7 +59,7 @@ def compare_with_stripe(gateway: Gateway) -> list[Drift]:
 
 def _compare(gateway: Gateway) -> list[Drift]:
     with gateway.database.transaction(read_only=True) as tx:
-        created = since(tx.value("SELECT created_at FROM deployment"))
+        created = since(tx.plain.value("SELECT created_at FROM deployment"))
 
     def listed(service: object) -> Iterator[Object]:
         for item in every(service, created=created):
@@ -74,7 +76,7 @@ def _compare(gateway: Gateway) -> list[Drift]:
                     reversals[kind, item["payment_intent"]].append(item)
         bills = [i for i in listed(api.invoices) if tagged(i, INVOICE_TAG)]
     with gateway.database.transaction(read_only=True, snapshot=True) as tx:
-        known = set(tx.column("SELECT tenant FROM wallets"))
+        known = set(tx.plain.column("SELECT tenant FROM wallets"))
         found = [
             *_payments(gateway, tx, sessions, intents, reversals),
             *_invoices(gateway, tx, bills),
@@ -90,9 +92,9 @@ def _payments(
     intents: dict[str, Object],
     reversals: dict[tuple[str, str], list[Object]],
 ) -> Iterator[Drift]:
-    topups = {topup.id: topup for topup in tx.select(Topup, "")}
+    topups = {topup.id: topup for topup in tx.plain.select(Topup, "")}
     credited = dict(
-        tx.tuples(
+        tx.plain.tuples(
             "SELECT topup_id, sum(amount) FROM ledger_entries WHERE topup_id IS NOT NULL GROUP BY 1"
         )
     )
@@ -123,7 +125,7 @@ def _invoices(gateway: Gateway, tx: Tx, bills: list[Object]) -> Iterator[Drift]:
     def total(theirs: list[Object]) -> Nanos:
         return int(sum(bill["subtotal"] for bill in theirs) * gateway.currency.minor)
 
-    for *fields, amount_due in tx.tuples(
+    for *fields, amount_due in tx.plain.tuples(
         f"""SELECT {columns(Collection, "c")}, i.amount_due
             FROM invoice_collections c JOIN invoices i USING (tenant, period)"""
     ):

@@ -4,15 +4,19 @@ from collections.abc import Callable, Iterator
 from datetime import datetime
 
 from msgspec import Struct
+from sqlalchemy import select
 
-from engine import alerts, invoices, rollups
 from engine.audit.against_stripe import Drift, compare_with_stripe
-from engine.db import Database, Tx, as_json
+from engine.core.database import Database, Tx
+from engine.core.models.tenants import Tenant
+from engine.core.periods import next_month
+from engine.core.plain_sql import as_json
+from engine.invoicing import invoices
 from engine.money import Nanos, format_amount
 from engine.payments.gateway import Gateway
-from engine.periods import next_month
-from engine.rollups import GRAIN, Span
-from engine.tenants import Tenant
+from engine.reporting import rollups
+from engine.reporting.rollups import GRAIN, Span
+from engine.tenants import alerts
 
 _ROWS_PER_STATEMENT = 500_000
 
@@ -34,16 +38,16 @@ def reconcile(
     database = gateway.database
     with database.transaction(read_only=True, snapshot=True) as tx:
         # Unlike every other job, this one reads whole tables.
-        tx.run("SET LOCAL enable_seqscan = on")
-        tenants = {tenant.tenant: tenant for tenant in tx.select(Tenant, "")}
-        marks = tx.tuples("SELECT tenant, 0, rolled_id FROM rollup_marks ORDER BY tenant")
+        tx.plain.run("SET LOCAL enable_seqscan = on")
+        tenants = {tenant.key: tenant for tenant in tx.scalars(select(Tenant))}
+        marks = tx.plain.tuples("SELECT tenant, 0, rolled_id FROM rollup_marks ORDER BY tenant")
         spans = [Span(*mark) for mark in marks]
         stale = list(_rollups(tx, spans, progress))
         revenue = list(_revenue(tx, spans))
-        [(postpaid, late)] = tx.tuples(
+        [(postpaid, late)] = tx.plain.tuples(
             "SELECT count(accrual_id), count(*) FILTER (WHERE late) FROM usage_events"
         )
-        [(holds, held)] = tx.tuples(
+        [(holds, held)] = tx.plain.tuples(
             "SELECT count(*), coalesce(sum(amount), 0) FROM holds WHERE expires_at <= %s", [now]
         )
         drifts = [*stale, *revenue, *_wallets(tx), *_invoices(tx, tenants)]
@@ -57,7 +61,7 @@ def reconcile(
         _rebuild_revenue(database)
     report = Report(now, drifts, postpaid, late, holds, held, bool(stale or revenue))
     with database.transaction() as tx:
-        tx.run("INSERT INTO reconciliations VALUES (%s, %s)", [now, as_json(report)])
+        tx.plain.run("INSERT INTO reconciliations VALUES (%s, %s)", [now, as_json(report)])
         for drift in drifts:
             amount = format_amount(drift.amount)
             crossing = f"{drift.check} {drift.subject} {drift.amount}"
@@ -88,7 +92,7 @@ def _batches(tx: Tx, spans: list[Span]) -> Iterator[list[Span]]:
 
 def _rollups(tx: Tx, spans: list[Span], progress: Callable[[int], object]) -> Iterator[Drift]:
     for batch in _batches(tx, spans):
-        for tenant, amount in tx.tuples(
+        for tenant, amount in tx.plain.tuples(
             f"""SELECT tenant, (array_agg(charge ORDER BY facet, abs(charge) DESC))[1] FROM (
                     SELECT tenant, facet, sum(charge) AS charge FROM (
                         SELECT tenant, facet, {GRAIN}, count, charge FROM usage_rollups
@@ -106,7 +110,9 @@ def _rollups(tx: Tx, spans: list[Span], progress: Callable[[int], object]) -> It
 
 def _revenue(tx: Tx, spans: list[Span]) -> Iterator[Drift]:
     expected = rollups.revenue(tx, spans)
-    stored = {tuple(row[:3]): list(row[3:]) for row in tx.tuples("SELECT * FROM revenue_rollups")}
+    stored = {
+        tuple(row[:3]): list(row[3:]) for row in tx.plain.tuples("SELECT * FROM revenue_rollups")
+    }
     for key in sorted(expected.keys() | stored.keys(), key=str):
         ours, theirs = stored.get(key, [0] * 4), expected.get(key, [0] * 4)
         if ours != theirs:
@@ -117,7 +123,7 @@ def _revenue(tx: Tx, spans: list[Span]) -> Iterator[Drift]:
 
 
 def _wallets(tx: Tx) -> Iterator[Drift]:
-    for tenant, amount in tx.tuples(
+    for tenant, amount in tx.plain.tuples(
         """SELECT tenant, balance - coalesce(total, 0) FROM wallets
            LEFT JOIN (SELECT tenant, sum(amount) AS total FROM ledger_entries GROUP BY tenant) l
                USING (tenant)
@@ -127,7 +133,7 @@ def _wallets(tx: Tx) -> Iterator[Drift]:
 
 
 def _invoices(tx: Tx, tenants: dict[int, Tenant]) -> Iterator[Drift]:
-    for key, accrued in tx.tuples(
+    for key, accrued in tx.plain.tuples(
         """SELECT tenant, accrued FROM wallets w
            WHERE postpaid OR accrued <> 0 OR closed_until IS NOT NULL
               OR EXISTS (SELECT FROM accruals a WHERE a.tenant = w.tenant)"""
@@ -142,7 +148,7 @@ def _invoices(tx: Tx, tenants: dict[int, Tenant]) -> Iterator[Drift]:
                 yield Drift(key, "invoice", f"the carry into {invoice.id}", "what was left", off)
             accrued -= invoice.total
             previous = invoice
-        uninvoiced = tx.value(
+        uninvoiced = tx.plain.value(
             """SELECT coalesce(sum(charge), 0) FROM usage_events
                WHERE tenant = %s AND id > 0 AND accrual_id IS NOT NULL AND (id > %s OR day >= %s)""",
             [key, previous.cutoff, next_month(previous.period)] if previous else [key, 0, None],
@@ -154,14 +160,16 @@ def _invoices(tx: Tx, tenants: dict[int, Tenant]) -> Iterator[Drift]:
 def _rebuild_usage(database: Database, tenant: int) -> None:
     with database.transaction() as tx:
         rollups.lock(tx)
-        mark = tx.value("SELECT rolled_id FROM rollup_marks WHERE tenant = %s", [tenant])
-        tx.run("DELETE FROM usage_rollups WHERE tenant = %s", [tenant])
+        mark = tx.plain.value("SELECT rolled_id FROM rollup_marks WHERE tenant = %s", [tenant])
+        tx.plain.run("DELETE FROM usage_rollups WHERE tenant = %s", [tenant])
         rollups.add_usage(tx, [Span(tenant, 0, mark)])
 
 
 def _rebuild_revenue(database: Database) -> None:
     with database.transaction() as tx:
         rollups.lock(tx)
-        spans = [Span(*row) for row in tx.tuples("SELECT tenant, 0, rolled_id FROM rollup_marks")]
-        tx.run("DELETE FROM revenue_rollups")
+        spans = [
+            Span(*row) for row in tx.plain.tuples("SELECT tenant, 0, rolled_id FROM rollup_marks")
+        ]
+        tx.plain.run("DELETE FROM revenue_rollups")
         rollups.add_revenue(tx, rollups.revenue(tx, spans))

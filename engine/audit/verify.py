@@ -11,13 +11,15 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
 
-from engine import ids
-from engine.audit import digest
-from engine.db import Database, Tx
+from sqlalchemy import select
+
+from engine.core import ids
+from engine.core.database import Database, Tx
+from engine.core.models.tenants import Tenant
+from engine.core.pacing import giving_way
 from engine.money import format_amount
-from engine.pacing import giving_way
 from engine.pricing.in_sql import EXTRA_LINES, EXTRA_RATE, REPLACED_RATE, exchange
-from engine.tenants import Tenant
+from engine.reporting import digest
 
 CHUNK = 50_000
 _TENANTS_AT_ONCE = 2
@@ -124,7 +126,7 @@ class Fault:
 def size(database: Database) -> int:
     """About how many rows there are to check."""
     with database.transaction(read_only=True, staff=True) as tx:
-        return int(tx.value("SELECT coalesce(sum(last_id), 0) FROM wallets"))
+        return int(tx.plain.value("SELECT coalesce(sum(last_id), 0) FROM wallets"))
 
 
 def verify(
@@ -133,7 +135,7 @@ def verify(
     progress: Callable[[int], object] = lambda rows: None,
 ) -> Iterator[Fault]:
     with database.transaction(read_only=True, staff=True) as tx:
-        tenants = [only] if only else tx.select(Tenant, "ORDER BY id")
+        tenants = [only] if only else tx.scalars(select(Tenant).order_by(Tenant.id)).all()
     one_at_a_time = threading.Lock()
 
     def advance(rows: int) -> None:
@@ -141,7 +143,7 @@ def verify(
             progress(rows)
 
     with ThreadPool(_TENANTS_AT_ONCE) as pool:
-        faults = pool.imap(lambda each: _first_fault(database, each.tenant, advance), tenants)
+        faults = pool.imap(lambda each: _first_fault(database, each.key, advance), tenants)
         for tenant, found in zip(tenants, faults, strict=True):
             if found:
                 yield Fault(tenant.id, *found)
@@ -155,9 +157,9 @@ def _first_fault(
 
     key = {"tenant": tenant}
     with read() as tx:
-        wallet = tx.tuples(_WALLET, key, hot=True)
-        unpaid = tx.tuples(_PAYMENTS, key, hot=True)
-        [(pins, markups, minimums)] = tx.tuples(
+        wallet = tx.plain.tuples(_WALLET, key, hot=True)
+        unpaid = tx.plain.tuples(_PAYMENTS, key, hot=True)
+        [(pins, markups, minimums)] = tx.plain.tuples(
             """SELECT array_agg(pinned_at ORDER BY pinned_at)::text,
                       array_agg(markup ORDER BY pinned_at)::text,
                       array_agg(minimum ORDER BY pinned_at)::text FROM markups""",
@@ -175,7 +177,7 @@ def _first_fault(
     for after in range(0, highest or 0, CHUNK):
         upto = min(after + CHUNK, last_id)
         with giving_way(read()) as tx:
-            [(rows, chunk_accrued, postpaid, number, fault, last, accruals)] = tx.tuples(
+            [(rows, chunk_accrued, postpaid, number, fault, last, accruals)] = tx.plain.tuples(
                 _ROWS,
                 params | {"after": after, "upto": upto, "seq": seq, "balance": ledger_balance},
                 hot=True,
@@ -212,7 +214,7 @@ def _check_seals(tx: Tx, tenant: int, start: digest.Seal, seq: int) -> tuple[dig
     if seq < start.seq + digest.BLOCK:
         return start, False
     rest = "WHERE tenant = %s AND seq > %s AND seq <= %s ORDER BY seq"
-    stored = tx.select(digest.Seal, rest, [tenant, start.seq, seq])
+    stored = tx.plain.select(digest.Seal, rest, [tenant, start.seq, seq])
     for kept, fresh in zip(stored, digest.chain(tx, tenant, start, seq), strict=False):
         if kept != fresh:
             return fresh, True

@@ -6,16 +6,18 @@ from datetime import datetime
 
 import stripe
 
-from engine import ids, tenants
-from engine.db import Model, Tx
+from engine.core import ids
+from engine.core.database import Tx
+from engine.core.models.tenants import Tenant
+from engine.core.periods import day_of, month_of, start_of
+from engine.core.plain_sql import Model
 from engine.errors import Invalid, Unavailable
 from engine.money import Nanos
 from engine.payments import settlement
 from engine.payments.gateway import TOPUP_TAG, Gateway, calling_stripe, every, once, since
-from engine.periods import day_of, month_of, start_of
-from engine.tenants import Tenant
-from engine.topup_rows import Topup
-from engine.wallets import standing
+from engine.payments.topups import Topup
+from engine.tenants import tenants
+from engine.tenants.wallets import standing
 
 log = logging.getLogger(__name__)
 
@@ -32,11 +34,11 @@ class Rule(Model):
 
 
 def rule_of(tx: Tx, tenant: int) -> Rule | None:
-    return tx.find(Rule, "WHERE tenant = %s", [tenant])
+    return tx.plain.find(Rule, "WHERE tenant = %s", [tenant])
 
 
 def saved_card(tx: Tx, tenant: int) -> str | None:
-    label: str | None = tx.value(
+    label: str | None = tx.plain.value(
         "SELECT card_label FROM stripe_customers WHERE tenant = %s", [tenant]
     )
     return label
@@ -54,7 +56,7 @@ def enable(gateway: Gateway, rule: Rule) -> None:
     with gateway.database.transaction() as tx:
         if saved_card(tx, rule.tenant) is None:
             raise Invalid("first make a top-up and save the card")
-        tx.run(
+        tx.plain.run(
             """INSERT INTO auto_topups (tenant, threshold, amount, monthly_cap)
                VALUES (%s, %s, %s, %s) ON CONFLICT (tenant) DO UPDATE SET
                    threshold = excluded.threshold, amount = excluded.amount,
@@ -65,15 +67,15 @@ def enable(gateway: Gateway, rule: Rule) -> None:
 
 def disable(gateway: Gateway, tenant: int) -> None:
     with gateway.database.transaction() as tx:
-        tx.run("DELETE FROM auto_topups WHERE tenant = %s", [tenant])
+        tx.plain.run("DELETE FROM auto_topups WHERE tenant = %s", [tenant])
 
 
 def charged_this_month(tx: Tx, tenant: Tenant, now: datetime) -> Nanos:
     month = month_of(day_of(now, tenant.zone))
-    total: Nanos = tx.value(
+    total: Nanos = tx.plain.value(
         """SELECT coalesce(sum(amount), 0) FROM topups WHERE tenant = %s AND created_at >= %s
            AND automatic AND status NOT IN ('failed', 'expired')""",
-        [tenant.tenant, start_of(month, tenant.zone)],
+        [tenant.key, start_of(month, tenant.zone)],
     )
     return total
 
@@ -81,7 +83,7 @@ def charged_this_month(tx: Tx, tenant: Tenant, now: datetime) -> Nanos:
 def run(gateway: Gateway) -> None:
     """Start the attempts that are due, then move each open one forward."""
     with gateway.database.transaction(read_only=True) as tx:
-        low = tx.column(
+        low = tx.plain.column(
             """SELECT tenant FROM auto_topups a JOIN wallets w USING (tenant)
                LEFT JOIN (SELECT tenant, sum(charge) AS unpaid FROM unpaid_turns GROUP BY tenant) u
                    USING (tenant)
@@ -91,7 +93,7 @@ def run(gateway: Gateway) -> None:
         with suppress(Unavailable):
             _start(gateway, key)
     with gateway.database.transaction(read_only=True) as tx:
-        waiting = tx.select(
+        waiting = tx.plain.select(
             Topup,
             """WHERE automatic AND status = 'open'
                AND checked_at <= now() - least(attempt * attempt, 600) * interval '1 second'""",
@@ -106,8 +108,8 @@ def run(gateway: Gateway) -> None:
 def _start(gateway: Gateway, key: int) -> None:
     with gateway.database.transaction() as tx:
         # Under the lock, a credit that has just landed is seen before another is asked for.
-        tx.run("SET LOCAL lock_timeout = '200ms'")
-        tx.run("SELECT FROM wallets WHERE tenant = %s FOR UPDATE", [key])
+        tx.plain.run("SET LOCAL lock_timeout = '200ms'")
+        tx.plain.run("SELECT FROM wallets WHERE tenant = %s FOR UPDATE", [key])
         rule, wallet = rule_of(tx, key), standing(tx, key, gateway.billing.clock())
         if rule is None or rule.paused or wallet.postpaid or wallet.suspended:
             return
@@ -117,7 +119,7 @@ def _start(gateway: Gateway, key: int) -> None:
             and spent + rule.amount <= rule.monthly_cap
         ):
             # A unique index allows one attempt in flight.
-            tx.run(
+            tx.plain.run(
                 """INSERT INTO topups (tenant, id, amount, automatic) VALUES (%s, %s, %s, true)
                    ON CONFLICT DO NOTHING""",
                 [key, ids.new_topup(key), rule.amount],
@@ -129,13 +131,13 @@ def _charge(gateway: Gateway, topup: Topup) -> None:
     only once, so no retry, however late, charges twice."""
     key, intents = [topup.tenant, topup.id], gateway.api.payment_intents
     with gateway.database.transaction() as tx:
-        if not tx.run(
+        if not tx.plain.run(
             """UPDATE topups SET attempt = attempt + 1, checked_at = now()
                WHERE tenant = %s AND id = %s AND attempt = %s AND status = 'open'""",
             [*key, topup.attempt],
         ):
             return
-        card = tx.row("SELECT * FROM stripe_customers WHERE tenant = %s", [topup.tenant])
+        card = tx.plain.row("SELECT * FROM stripe_customers WHERE tenant = %s", [topup.tenant])
         rule = rule_of(tx, topup.tenant)
 
     params = {
@@ -162,7 +164,7 @@ def _charge(gateway: Gateway, topup: Topup) -> None:
             settlement.fail_unstarted(gateway, topup, "The saved card can no longer be charged.")
             return
         with gateway.database.transaction() as tx:
-            intent_id = tx.value(
+            intent_id = tx.plain.value(
                 """UPDATE topups SET payment_intent = coalesce(payment_intent, %s)
                    WHERE tenant = %s AND id = %s AND status = 'open' RETURNING payment_intent""",
                 [intent_id, *key],

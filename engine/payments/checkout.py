@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 
-from engine import ids, topup_rows
+from engine.core import ids
+from engine.core.models.tenants import Tenant
 from engine.errors import Conflict, Invalid, Unavailable
 from engine.money import Nanos
 from engine.payments import settlement
+from engine.payments import topups as topup_rows
 from engine.payments.gateway import TOPUP_TAG, Gateway, Object, calling_stripe, every, once
-from engine.tenants import Tenant
-from engine.topup_rows import Topup
+from engine.payments.topups import Topup
 
 
 def start(
@@ -28,13 +29,13 @@ def start(
     if topup is None:
         promotion = _promotion(gateway, tenant, code, amount) if code else (None, 0)
         save_card = save_card and promotion[1] < amount
-        topup_id = ids.new_topup(tenant.tenant)
+        topup_id = ids.new_topup(tenant.key)
         with gateway.database.transaction() as tx:
-            tx.run(
+            tx.plain.run(
                 """INSERT INTO topups (tenant, id, amount, idempotency_key, promotion_code,
                                        promotion_id, discount, save_card)
                    VALUES (%s, %s, %s, %s, %s, %s, %s, %s) ON CONFLICT DO NOTHING""",
-                [tenant.tenant, topup_id, amount, idempotency_key, code, *promotion, save_card],
+                [tenant.key, topup_id, amount, idempotency_key, code, *promotion, save_card],
             )
             topup = topup_rows.find(tx, topup_id)
         topup = topup or _repeated(gateway, tenant, idempotency_key)
@@ -52,7 +53,7 @@ def _repeated(gateway: Gateway, tenant: Tenant, key: str | None) -> Topup | None
     if key is None:
         return None
     with gateway.database.transaction(read_only=True) as tx:
-        return tx.find(Topup, "WHERE tenant = %s AND idempotency_key = %s", [tenant.tenant, key])
+        return tx.plain.find(Topup, "WHERE tenant = %s AND idempotency_key = %s", [tenant.key, key])
 
 
 def _used(code: str | None) -> Invalid:
@@ -86,15 +87,15 @@ def _promotion(gateway: Gateway, tenant: Tenant, code: str, amount: Nanos) -> tu
 
     with gateway.database.transaction() as tx:
         # A top-up that never got a session can no longer get one, and frees the code.
-        tx.run(
+        tx.plain.run(
             """UPDATE topups SET status = 'expired'
                WHERE tenant = %s AND promotion_code = %s AND status = 'open' AND session IS NULL""",
-            [tenant.tenant, code],
+            [tenant.key, code],
         )
-        earlier = tx.find(
+        earlier = tx.plain.find(
             Topup,
             "WHERE tenant = %s AND promotion_code = %s AND status NOT IN ('failed', 'expired')",
-            [tenant.tenant, code],
+            [tenant.key, code],
         )
     if earlier and earlier.status == "open":
         # An abandoned checkout must be unpayable before the code can be used again.
@@ -141,11 +142,13 @@ def _open_session(gateway: Gateway, tenant: Tenant, topup: Topup, return_url: st
             session = once(existing, (TOPUP_TAG, topup.id), topup.attempt, sessions.create, params)
     except Unavailable:
         with gateway.database.transaction() as tx:
-            tx.run("UPDATE topups SET attempt = attempt + 1 WHERE tenant = %s AND id = %s", key)
+            tx.plain.run(
+                "UPDATE topups SET attempt = attempt + 1 WHERE tenant = %s AND id = %s", key
+            )
         raise
     with gateway.database.transaction() as tx:
         # Only the stored session's address is ever given out, so no other can be paid.
-        tx.run(
+        tx.plain.run(
             """UPDATE topups SET session = %s, checkout_url = %s, version = version + 1
                WHERE tenant = %s AND id = %s AND session IS NULL AND status = 'open'""",
             [session["id"], session["url"], *key],

@@ -9,11 +9,11 @@ from typing import Any, TypeAlias
 import stripe
 
 from engine.billing import Billing
-from engine.db import Database
-from engine.deployment import Deployment
+from engine.core.database import Database
+from engine.core.deployment import Deployment
+from engine.core.models.tenants import Tenant
 from engine.errors import Invalid, Misconfigured, Unavailable
 from engine.money import Currency
-from engine.tenants import Tenant
 
 Object: TypeAlias = dict[str, Any]
 
@@ -72,9 +72,9 @@ class Gateway:
 
     def customer(self, tenant: Tenant) -> str:
         """The tenant's Stripe customer, made on first need."""
-        key = [tenant.tenant]
+        key = [tenant.key]
         with self.database.transaction() as tx:
-            row = tx.row(
+            row = tx.plain.row(
                 """INSERT INTO stripe_customers AS c (tenant) VALUES (%s)
                    ON CONFLICT (tenant) DO UPDATE
                        SET attempt = c.attempt + (c.stripe_id IS NULL)::int
@@ -83,7 +83,7 @@ class Gateway:
             )
         if row.stripe_id:
             return str(row.stripe_id)
-        tag = f"{tenant.tenant:08x}"
+        tag = f"{tenant.key:08x}"
         params: Object = {"name": tenant.name, "metadata": {TENANT_TAG: tag, "tenant": tenant.id}}
         with calling_stripe():
             made = once(
@@ -95,7 +95,7 @@ class Gateway:
             )
         with self.database.transaction() as tx:
             return str(
-                tx.value(
+                tx.plain.value(
                     """UPDATE stripe_customers SET stripe_id = coalesce(stripe_id, %s)
                        WHERE tenant = %s RETURNING stripe_id""",
                     [made["id"], *key],

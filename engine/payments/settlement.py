@@ -1,13 +1,14 @@
 """Bringing a wallet into line with Stripe. Webhooks, returns and sweeps all come here."""
 
-from engine import alerts, tenants, topup_rows
-from engine.db import Tx
+from engine.core.database import Tx
 from engine.errors import Unavailable
 from engine.money import format_amount
 from engine.payments import state as states
+from engine.payments import topups as topup_rows
 from engine.payments.gateway import Gateway
 from engine.payments.state import State
-from engine.topup_rows import Topup
+from engine.payments.topups import Topup
+from engine.tenants import alerts, tenants
 
 _MAX_READS = 8
 
@@ -22,7 +23,7 @@ def settle(gateway: Gateway, topup_id: str) -> Topup | None:
         state = states.fetch(gateway, before)
 
         with gateway.database.transaction(by_key=True) as tx:
-            tx.run("SELECT FROM wallets WHERE tenant = %s FOR UPDATE", [before.tenant])
+            tx.plain.run("SELECT FROM wallets WHERE tenant = %s FOR UPDATE", [before.tenant])
             topup = topup_rows.get(tx, before.tenant, topup_id)
             # If someone wrote while we read Stripe, theirs may be the later reading.
             if topup.version == before.version or agrees(topup, state):
@@ -35,7 +36,7 @@ def fail_unstarted(gateway: Gateway, topup: Topup, reason: str) -> None:
     """Give up on a top-up for which Stripe holds nothing that could be paid."""
     with gateway.database.transaction() as tx:
         if (
-            tx.run(
+            tx.plain.run(
                 """UPDATE topups SET status = 'failed', problem = %s, version = version + 1
                WHERE tenant = %s AND id = %s AND status = 'open'
                  AND session IS NULL AND payment_intent IS NULL""",
@@ -54,7 +55,7 @@ def agrees(topup: Topup, state: State) -> bool:
 def _apply(gateway: Gateway, tx: Tx, topup: Topup, state: State) -> None:
     key, intent = [topup.tenant, topup.id], state.intent or {}
     charge = intent.get("latest_charge") or {}
-    tx.run(
+    tx.plain.run(
         """UPDATE topups SET
                status = CASE WHEN status = 'paid' THEN status ELSE %s END, problem = %s,
                payment_intent = coalesce(%s, payment_intent), charge = coalesce(%s, charge),
@@ -76,19 +77,19 @@ def _apply(gateway: Gateway, tx: Tx, topup: Topup, state: State) -> None:
     if (payment := state.payment) is None:
         return
 
-    if tx.run(
+    if tx.plain.run(
         """INSERT INTO payments (tenant, topup_id, stripe_id, paid, discount, tax)
            VALUES (%s, %s, %s, %s, %s, %s) ON CONFLICT (tenant, topup_id) DO NOTHING""",
         [*key, payment.stripe_id, payment.paid, payment.discount, payment.tax],
     ) and (topup.save_card and intent.get("payment_method")):
         card = (charge.get("payment_method_details") or {}).get("card") or {}
         label = f"{card.get('brand', 'card').title()} ending {card.get('last4', '')}"
-        tx.run(
+        tx.plain.run(
             "UPDATE stripe_customers SET payment_method = %s, card_label = %s WHERE tenant = %s",
             [intent["payment_method"], label, topup.tenant],
         )
-        tx.run("UPDATE auto_topups SET paused = NULL WHERE tenant = %s", [topup.tenant])
-    tx.run(
+        tx.plain.run("UPDATE auto_topups SET paused = NULL WHERE tenant = %s", [topup.tenant])
+    tx.plain.run(
         "SELECT post_payment(%s::int, %s, %s::bigint, %s::bigint)",
         [*key, state.refunded, state.disputed],
     )
@@ -115,4 +116,4 @@ def _failed(gateway: Gateway, tx: Tx, topup: Topup, reason: str) -> None:
 
 
 def _pause(tx: Tx, topup: Topup, reason: str) -> None:
-    tx.run("UPDATE auto_topups SET paused = %s WHERE tenant = %s", [reason, topup.tenant])
+    tx.plain.run("UPDATE auto_topups SET paused = %s WHERE tenant = %s", [reason, topup.tenant])

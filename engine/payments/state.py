@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from engine.money import Nanos
 from engine.payments.gateway import TOPUP_TAG, Gateway, Object, calling_stripe, every, tagged
-from engine.topup_rows import Payment, Topup
+from engine.payments.topups import Payment, Topup
 
 _REFUND_HAS_LEFT = {"pending", "requires_action", "succeeded"}
 _DISPUTE_HAS_LEFT = {

@@ -6,8 +6,9 @@ from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from typing import Protocol, TypeVar
 
-from engine import deployment
-from engine.db import Model, Tx
+from engine.core import deployment
+from engine.core.database import Tx
+from engine.core.plain_sql import Model
 from engine.errors import UnknownMeter, UnknownModel
 from engine.pricing import tiers
 from engine.pricing.rates import RateCard, Rates
@@ -123,14 +124,14 @@ class Edition:
     def __init__(self, tx: Tx, version: int) -> None:
         self.version = version
         self.currency = deployment.load(tx).currency
-        [(markup, self.minimum)] = tx.tuples(
+        [(markup, self.minimum)] = tx.plain.tuples(
             "SELECT markup, minimum FROM markups ORDER BY pinned_at DESC LIMIT 1"
         )
         self.markup = Decimal(markup)
         self.markup_ratio = self.markup.as_integer_ratio()
-        self.exchange_rates = tx.select(ExchangeRate, "ORDER BY effective_from, id")
+        self.exchange_rates = tx.plain.select(ExchangeRate, "ORDER BY effective_from, id")
         self._meters: dict[str, list[Meter]] = {}
-        for meter in tx.select(Meter, "ORDER BY effective_from, id"):
+        for meter in tx.plain.select(Meter, "ORDER BY effective_from, id"):
             self._meters.setdefault(meter.event_type, []).append(meter)
         self._providers: dict[str, dict[tuple[str, str], list[Version]]] = {}
         self._models: dict[tuple[str, str], ModelPrices | None] = {}
@@ -182,14 +183,16 @@ class Edition:
 
 def versions_of(tx: Tx, prices: list[Price]) -> list[Version]:
     cards: dict[int, list[RateCard]] = {price.id: [] for price in prices}
-    for card in tx.select(RateCard, "WHERE price_id = ANY(%s)", [list(cards)]) if cards else ():
+    for card in (
+        tx.plain.select(RateCard, "WHERE price_id = ANY(%s)", [list(cards)]) if cards else ()
+    ):
         cards[card.price_id].append(card)
     return [Version(price, cards[price.id]) for price in prices]
 
 
 def _read_provider(tx: Tx, provider: str) -> dict[tuple[str, str], list[Version]]:
     """A provider's price histories, by source and name."""
-    prices = tx.select(Price, "WHERE provider = %s ORDER BY effective_from, id", [provider])
+    prices = tx.plain.select(Price, "WHERE provider = %s ORDER BY effective_from, id", [provider])
     histories: dict[tuple[str, str], list[Version]] = {}
     for version in versions_of(tx, prices):
         for name in version.price.names:

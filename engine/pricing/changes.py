@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import asdict
 
-from engine.db import Tx, as_json
+from engine.core.database import Tx
+from engine.core.periods import utcnow
+from engine.core.plain_sql import as_json
 from engine.errors import Invalid
 from engine.money import parse_decimal
-from engine.periods import utcnow
 from engine.pricing import rates, tiers
 from engine.pricing.book import Edition, Price
 from engine.pricing.rates import RATE_PLACES, RateCard, Terms
@@ -37,7 +38,7 @@ def wait_until_in_force(start: datetime) -> None:
 
 def _open_book(tx: Tx) -> int:
     """Take the book's lock, and tell every process to read it again."""
-    version: int = tx.value("UPDATE price_book SET version = version + 1 RETURNING version")
+    version: int = tx.plain.value("UPDATE price_book SET version = version + 1 RETURNING version")
     return version
 
 
@@ -82,8 +83,10 @@ def add_price(
 def add_meter(tx: Tx, event_type: str, unit_price: str, start: datetime | None = None) -> datetime:
     event_type, price = event_type.strip().lower(), _above_zero(unit_price, "unit_price", 18)
     _open_book(tx)
-    start = _start(start, not tx.value("SELECT 1 FROM meters WHERE event_type = %s", [event_type]))
-    tx.run(
+    start = _start(
+        start, not tx.plain.value("SELECT 1 FROM meters WHERE event_type = %s", [event_type])
+    )
+    tx.plain.run(
         "INSERT INTO meters (event_type, unit_price, effective_from) VALUES (%s, %s, %s)",
         [event_type, price, start],
     )
@@ -97,7 +100,9 @@ def add_exchange_rate(tx: Tx, per_usd: str, start: datetime | None = None) -> da
     if edition.currency.code == "USD":
         raise Invalid("this deployment bills in USD, so it needs no exchange rate", "per_usd")
     start = _start(start, not edition.exchange_rates)
-    tx.run("INSERT INTO exchange_rates (per_usd, effective_from) VALUES (%s, %s)", [rate, start])
+    tx.plain.run(
+        "INSERT INTO exchange_rates (per_usd, effective_from) VALUES (%s, %s)", [rate, start]
+    )
     return start
 
 
@@ -115,11 +120,11 @@ def sync_catalogue(tx: Tx, entries: Iterable["Entry"], *, apply: bool) -> list[C
     entries = list(entries)
     if apply:
         _open_book(tx)
-    prices = tx.select(Price, "ORDER BY effective_from, id")
+    prices = tx.plain.select(Price, "ORDER BY effective_from, id")
     latest = {(p.provider, p.model): p for p in prices if p.source == "catalogue"}
     own = {(p.provider, p.model) for p in prices if p.source == "operator"}
     stored: dict[int, list[Terms]] = {}
-    for card in tx.select(RateCard, "WHERE usd ORDER BY id"):
+    for card in tx.plain.select(RateCard, "WHERE usd ORDER BY id"):
         stored.setdefault(card.price_id, []).append(card.terms())
 
     changes = []
@@ -137,7 +142,7 @@ def sync_catalogue(tx: Tx, entries: Iterable["Entry"], *, apply: bool) -> list[C
 def _insert(
     tx: Tx, source: str, start: datetime, rows: list[tuple[str, str, list[str], list[Terms]]]
 ) -> None:
-    inserted = tx.tuples(
+    inserted = tx.plain.tuples(
         """INSERT INTO prices (provider, model, names, source, effective_from)
            SELECT provider, model, names, %s, %s FROM json_populate_recordset(NULL::prices, %s)
            RETURNING provider, model, id""",
@@ -150,7 +155,7 @@ def _insert(
         for card in terms
     ]
     names = ", ".join(cards[0])
-    tx.run(
+    tx.plain.run(
         f"""INSERT INTO price_rates ({names})
             SELECT {names} FROM json_populate_recordset(NULL::price_rates, %s)""",
         [as_json(cards)],

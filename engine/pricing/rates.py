@@ -3,7 +3,7 @@
 from datetime import date, datetime
 from decimal import Decimal
 
-from engine.db import Model
+from engine.core.plain_sql import Model
 from engine.money import plain, scaled
 from engine.pricing.counts import MAIN, PART_OF
 

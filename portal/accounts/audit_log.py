@@ -2,8 +2,9 @@
 
 from datetime import datetime
 
-from engine.db import Model, Tx
-from engine.history.paging import Page, Window, page_of
+from engine.core.database import Tx
+from engine.core.paging import Page, Window, page_of
+from engine.core.plain_sql import Model
 
 
 class Record(Model):
@@ -25,7 +26,7 @@ def record(
     detail: str = "",
     address: str | None = None,
 ) -> None:
-    tx.run(
+    tx.plain.run(
         "INSERT INTO audit_log (actor, action, tenant, detail, address) VALUES (%s, %s, %s, %s, %s)",
         [actor, action, tenant, detail[:1000], address and address[:64]],
     )
@@ -39,7 +40,7 @@ def page(tx: Tx, window: Window, tenant: int | None, actor: str | None) -> Page[
         where.append("actor = %(actor)s")
     if key := window.key(1):
         where.append(f"id {window.beyond} {key[0]:d}")
-    found = tx.select(
+    found = tx.plain.select(
         Record,
         f"WHERE {' AND '.join(where)} ORDER BY id {window.order} LIMIT {window.limit + 1:d}",
         {"tenant": tenant, "actor": actor},

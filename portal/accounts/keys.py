@@ -6,9 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 
-from engine.db import Database, Model, Tx
+from engine.core.database import Database, Tx
+from engine.core.models.tenants import Tenant
+from engine.core.plain_sql import Model
 from engine.errors import Invalid, NotFound
-from engine.tenants import Tenant, clean_name
+from engine.tenants.tenants import clean_name
 from portal.accounts.tokens import digest, new_secret
 
 SCOPES = ("ingest", "read", "manage")
@@ -46,10 +48,10 @@ def create(
         raise Invalid(f"choose at least one scope of {', '.join(SCOPES)}", "scope")
     key_id = f"tl_{secrets.token_hex(6)}"
     secret = new_secret(f"{key_id}_")
-    tx.run(
+    tx.plain.run(
         """INSERT INTO api_keys (id, digest, name, scopes, tenant, by_customer)
            VALUES (%s, %s, %s, %s, %s, %s)""",
-        [key_id, digest(secret), clean_name(name), wanted, tenant and tenant.tenant, by_customer],
+        [key_id, digest(secret), clean_name(name), wanted, tenant and tenant.key, by_customer],
     )
     return secret
 
@@ -60,7 +62,7 @@ def id_of(secret: str) -> str:
 
 def revoke(tx: Tx, key_id: str, *, only_customers: bool = False) -> None:
     """Row security limits a tenant's transaction to its own keys."""
-    if not tx.run(
+    if not tx.plain.run(
         """UPDATE api_keys SET revoked_at = coalesce(revoked_at, now())
            WHERE id = %s AND (by_customer OR NOT %s)""",
         [key_id, only_customers],
@@ -84,7 +86,7 @@ class KeyCache:
             return key
         until = time.monotonic() + REMEMBER_SECONDS
         with self._database.transaction(staff=True, read_only=True) as tx:
-            row = tx.row(
+            row = tx.plain.row(
                 """SELECT k.id, k.name, scopes, tenant,
                           (SELECT id FROM tenants t WHERE t.tenant = k.tenant) AS tenant_id
                    FROM api_keys k WHERE digest = %s AND revoked_at IS NULL""",

@@ -2,9 +2,10 @@
 
 from datetime import datetime, timedelta
 
-from engine.db import Model, Tx
+from engine.core.database import Tx
+from engine.core.periods import utcnow
+from engine.core.plain_sql import Model
 from engine.errors import NotFound
-from engine.periods import utcnow
 from portal.accounts.tokens import digest, new_secret
 
 LIFETIMES = {
@@ -32,7 +33,7 @@ def create(
     role: str | None = None,
 ) -> tuple[str, datetime]:
     token, expires_at = new_secret(), utcnow() + LIFETIMES[purpose]
-    tx.run(
+    tx.plain.run(
         """INSERT INTO one_time_links (digest, purpose, email, tenant, role, expires_at)
            VALUES (%s, %s, %s, %s, %s, %s)""",
         [digest(token), purpose, email, tenant, role, expires_at],
@@ -41,9 +42,11 @@ def create(
 
 
 def read(tx: Tx, purpose: str, token: str, *, use: bool) -> Link:
-    link = tx.find(Link, "WHERE digest = %s AND purpose = %s", [digest(token), purpose])
+    link = tx.plain.find(Link, "WHERE digest = %s AND purpose = %s", [digest(token), purpose])
     spent = (
-        use and link and not tx.run("DELETE FROM one_time_links WHERE digest = %s", [digest(token)])
+        use
+        and link
+        and not tx.plain.run("DELETE FROM one_time_links WHERE digest = %s", [digest(token)])
     )
     if link is None or spent or link.expires_at <= utcnow():
         raise NotFound("this link has expired or has already been used")
@@ -54,8 +57,10 @@ _INVITED = "purpose = 'invitation' AND tenant IS NOT DISTINCT FROM %s"
 
 
 def invitations(tx: Tx, tenant: int | None) -> list[Link]:
-    return tx.select(Link, f"WHERE {_INVITED} AND expires_at > now() ORDER BY email", [tenant])
+    return tx.plain.select(
+        Link, f"WHERE {_INVITED} AND expires_at > now() ORDER BY email", [tenant]
+    )
 
 
 def withdraw(tx: Tx, tenant: int | None, email: str) -> None:
-    tx.run(f"DELETE FROM one_time_links WHERE {_INVITED} AND email = %s", [tenant, email])
+    tx.plain.run(f"DELETE FROM one_time_links WHERE {_INVITED} AND email = %s", [tenant, email])

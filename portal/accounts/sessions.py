@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from datetime import timedelta
 
-from engine.db import Tx
+from engine.core.database import Tx
 from portal.accounts.tokens import digest, new_secret
 
 USER_LIFETIME, LINK_LIFETIME = timedelta(hours=12), timedelta(hours=1)
@@ -43,7 +43,7 @@ def start(
 ) -> Visitor:
     token = new_secret()
     lifetime = USER_LIFETIME if user_id and not awaits_code else LINK_LIFETIME
-    tx.run(
+    tx.plain.run(
         """INSERT INTO sessions (digest, user_id, tenant, role, awaits_code, expires_at)
            VALUES (%s, %s, %s, %s, %s, now() + %s)""",
         [digest(token), user_id, tenant, role, awaits_code, lifetime],
@@ -55,7 +55,7 @@ def start(
 
 
 def load(tx: Tx, token: str) -> Visitor | None:
-    row = tx.row(
+    row = tx.plain.row(
         """SELECT s.user_id, s.tenant, s.role, s.awaits_code, u.email, u.staff_role,
                   u.totp_secret IS NOT NULL AS has_totp,
                   (SELECT json_object_agg(tenant, role) FROM memberships m
@@ -75,9 +75,9 @@ def load(tx: Tx, token: str) -> Visitor | None:
 
 
 def end(tx: Tx, token: str) -> None:
-    tx.run("DELETE FROM sessions WHERE digest = %s", [digest(token)])
+    tx.plain.run("DELETE FROM sessions WHERE digest = %s", [digest(token)])
 
 
 def forget_expired(tx: Tx) -> None:
     for table in ("sessions", "one_time_links", "throttles"):
-        tx.run(f"DELETE FROM {table} WHERE expires_at < now()")
+        tx.plain.run(f"DELETE FROM {table} WHERE expires_at < now()")

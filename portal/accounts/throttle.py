@@ -1,6 +1,6 @@
 """Limits on guessing, shared by every node. An attempt is counted before it is checked."""
 
-from engine.db import Database, Tx
+from engine.core.database import Database, Tx
 from engine.errors import Problem
 from portal.accounts.tokens import digest
 
@@ -22,7 +22,7 @@ def attempt(database: Database, limits: dict[str, int]) -> None:
 
 def _count(tx: Tx, subject: str) -> int:
     return int(
-        tx.value(
+        tx.plain.value(
             f"""INSERT INTO throttles AS t VALUES (%s, 1, now() + interval '{WINDOW_SECONDS} s')
                 ON CONFLICT (subject) DO UPDATE SET
                     attempts = CASE WHEN t.expires_at > now() THEN t.attempts + 1 ELSE 1 END,
@@ -37,7 +37,7 @@ def _count(tx: Tx, subject: str) -> int:
 def forgive(tx: Tx, limits: dict[str, int]) -> None:
     """The attempt was right, so it does not count."""
     for subject in limits:
-        tx.run(
+        tx.plain.run(
             "UPDATE throttles SET attempts = attempts - 1 WHERE subject = %s",
             [digest(subject).hex()],
         )

@@ -6,9 +6,10 @@ from functools import cache
 from argon2 import PasswordHasher
 from argon2.exceptions import VerificationError
 
-from engine.db import Model, Tx
+from engine.core.database import Tx
+from engine.core.plain_sql import Model
 from engine.errors import Conflict, Invalid, NotFound
-from engine.tenants import clean_email
+from engine.tenants.tenants import clean_email
 
 MEMBER_ROLES = ("owner", "viewer")
 STAFF_ROLES = ("support", "operator")
@@ -29,11 +30,11 @@ class User(Model):
 
 
 def find(tx: Tx, email: str) -> User | None:
-    return tx.find(User, "WHERE email = %s", [email.strip().lower()])
+    return tx.plain.find(User, "WHERE email = %s", [email.strip().lower()])
 
 
 def get(tx: Tx, user_id: int) -> User:
-    user = tx.find(User, "WHERE id = %s", [user_id])
+    user = tx.plain.find(User, "WHERE id = %s", [user_id])
     if user is None:
         raise NotFound("there is no such person")
     return user
@@ -63,7 +64,7 @@ def password_matches(user: User | None, password: str) -> bool:
 
 def create(tx: Tx, email: str, password_hash: str) -> User:
     email = clean_email(email)
-    user_id = tx.value(
+    user_id = tx.plain.value(
         "INSERT INTO users (email, password_hash) VALUES (%s, %s) ON CONFLICT DO NOTHING RETURNING id",
         [email, password_hash],
     )
@@ -73,28 +74,28 @@ def create(tx: Tx, email: str, password_hash: str) -> User:
 
 
 def set_password(tx: Tx, user: User, password_hash: str) -> None:
-    tx.run("UPDATE users SET password_hash = %s WHERE id = %s", [password_hash, user.id])
-    tx.run("DELETE FROM one_time_links WHERE purpose = 'reset' AND email = %s", [user.email])
+    tx.plain.run("UPDATE users SET password_hash = %s WHERE id = %s", [password_hash, user.id])
+    tx.plain.run("DELETE FROM one_time_links WHERE purpose = 'reset' AND email = %s", [user.email])
     end_sessions(tx, user.id)
 
 
 def end_sessions(tx: Tx, user_id: int) -> None:
-    tx.run("DELETE FROM sessions WHERE user_id = %s", [user_id])
+    tx.plain.run("DELETE FROM sessions WHERE user_id = %s", [user_id])
 
 
 def grant(tx: Tx, user: User, role: str, tenant: int | None) -> None:
     """Staff are never also customers, so no member of staff can act as an owner."""
-    tx.run("SELECT FROM users WHERE id = %s FOR UPDATE", [user.id])
+    tx.plain.run("SELECT FROM users WHERE id = %s FOR UPDATE", [user.id])
     if role in STAFF_ROLES:
-        if tx.value("SELECT 1 FROM memberships WHERE user_id = %s LIMIT 1", [user.id]):
+        if tx.plain.value("SELECT 1 FROM memberships WHERE user_id = %s LIMIT 1", [user.id]):
             raise Conflict(
                 f"{user.email} is a customer; staff need an address of their own", "email"
             )
-        tx.run("UPDATE users SET staff_role = %s WHERE id = %s", [role, user.id])
+        tx.plain.run("UPDATE users SET staff_role = %s WHERE id = %s", [role, user.id])
     elif get(tx, user.id).staff_role:
         raise Conflict(f"{user.email} is staff, and cannot also belong to a tenant", "email")
     else:
-        tx.run(
+        tx.plain.run(
             """INSERT INTO memberships (tenant, user_id, role) VALUES (%s, %s, %s)
                ON CONFLICT (tenant, user_id) DO UPDATE SET role = excluded.role""",
             [tenant, user.id, role],
@@ -106,12 +107,12 @@ def roster(tx: Tx, tenant: int | None, *, lock: bool = False) -> dict[int, str]:
     sql = "SELECT user_id, role FROM memberships WHERE tenant = %(tenant)s ORDER BY 1"
     if tenant is None:
         sql = "SELECT id, staff_role FROM users WHERE staff_role IS NOT NULL ORDER BY 1"
-    return dict(tx.tuples(sql + (" FOR UPDATE" if lock else ""), {"tenant": tenant}))
+    return dict(tx.plain.tuples(sql + (" FOR UPDATE" if lock else ""), {"tenant": tenant}))
 
 
 def people(tx: Tx, tenant: int | None) -> list[tuple[User, str]]:
     roles = roster(tx, tenant)
-    found = tx.select(User, "WHERE id = ANY (%s) ORDER BY email", [list(roles)])
+    found = tx.plain.select(User, "WHERE id = ANY (%s) ORDER BY email", [list(roles)])
     return [(user, roles[user.id]) for user in found]
 
 
@@ -129,9 +130,9 @@ def change_role(tx: Tx, tenant: int | None, user_id: int, role: str | None) -> U
     if role is not None:
         grant(tx, user, role, tenant)
         return user
-    tx.run("DELETE FROM memberships WHERE tenant = %s AND user_id = %s", [tenant, user_id])
-    tx.run("UPDATE users SET staff_role = NULL WHERE id = %s", [user_id])
-    tx.run(
+    tx.plain.run("DELETE FROM memberships WHERE tenant = %s AND user_id = %s", [tenant, user_id])
+    tx.plain.run("UPDATE users SET staff_role = NULL WHERE id = %s", [user_id])
+    tx.plain.run(
         """DELETE FROM one_time_links
            WHERE purpose = 'invitation' AND email = %s AND tenant IS NOT DISTINCT FROM %s""",
         [user.email, tenant],

@@ -14,16 +14,27 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from engine import errors, work
+from engine import errors
 from engine.billing import Item, Parser
-from engine.committer import PATIENCE_SECONDS, Committer, Job
+from engine.core.validation import decode
+from engine.metering.committer import PATIENCE_SECONDS, Committer, Job
+from engine.metering.requests import (
+    Event,
+    HoldRequest,
+    Release,
+    Turn,
+    parse_event,
+    parse_hold,
+    parse_release,
+    parse_turn,
+)
 from engine.money import format_amount
 from engine.outcomes import Billed, Duplicate, Held, Outcome, Refused, Released, Taken
-from engine.tenants import no_such_tenant
-from portal import metrics
+from engine.tenants.tenants import no_such_tenant
 from portal.accounts.keys import Key
 from portal.api import problems, schemas
 from portal.runtime import Runtime
+from portal.server import metrics
 
 _ANSWER_SECONDS = 2 * PATIENCE_SECONDS
 
@@ -37,12 +48,12 @@ class Route:
 
 
 ROUTES = {
-    "/v1/turns": Route("Report a completed turn", work.Turn, work.parse_turn),
-    "/v1/turns/batch": Route("Report up to 1,000 turns", work.Turn, work.parse_turn, True),
-    "/v1/events": Route("Report other metered work", work.Event, work.parse_event),
-    "/v1/events/batch": Route("Report up to 1,000 events", work.Event, work.parse_event, True),
-    "/v1/holds": Route("Reserve the worst case of a call", work.HoldRequest, work.parse_hold),
-    "/v1/holds/release": Route("Give up a hold", work.Release, work.parse_release),
+    "/v1/turns": Route("Report a completed turn", Turn, parse_turn),
+    "/v1/turns/batch": Route("Report up to 1,000 turns", Turn, parse_turn, True),
+    "/v1/events": Route("Report other metered work", Event, parse_event),
+    "/v1/events/batch": Route("Report up to 1,000 events", Event, parse_event, True),
+    "/v1/holds": Route("Reserve the worst case of a call", HoldRequest, parse_hold),
+    "/v1/holds/release": Route("Give up a hold", Release, parse_release),
 }
 
 _RAW_BATCH = schemas.Batch[Raw]
@@ -92,7 +103,7 @@ def _describe(outcome: Outcome) -> tuple[int, Any]:
 
 def _split_batch(body: bytes) -> list[Raw] | list[bytes]:
     try:
-        return work.decode(body, _RAW_BATCH).items
+        return decode(body, _RAW_BATCH).items
     except errors.Invalid as invalid:
         if b"\\ud" not in body.lower():
             raise

@@ -9,12 +9,13 @@ from flask import request, url_for
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from engine import budgets, tenants
-from engine.db import Tx
+from engine.core.database import Tx
+from engine.core.validation import check_name
+from engine.metering import budgets
 from engine.money import format_amount, parse_amount
 from engine.payments import checkout
 from engine.pricing import changes
-from engine.work import check_name
+from engine.tenants import tenants
 from portal.accounts import links
 from portal.api import read, schemas
 from portal.api.operations import Call, operation
@@ -52,7 +53,7 @@ def create_tenant(call: Call, new: schemas.NewTenant) -> tuple[int, Any]:
 def change_tenant(call: Call, change: schemas.TenantChange) -> tuple[int, Any]:
     """Rename, suspend, or move between prepaid and postpaid."""
     tenant = call.tenant()
-    with runtime().portal.transaction(tenant=tenant.tenant) as tx:
+    with runtime().portal.transaction(tenant=tenant.key) as tx:
         if change.billing is not UNSET:
             tenants.set_postpaid(tx, tenant, change.billing == "postpaid")
         if change.suspended is not UNSET:
@@ -62,7 +63,7 @@ def change_tenant(call: Call, change: schemas.TenantChange) -> tuple[int, Any]:
         if change.email is not UNSET:
             tenants.set_email(tx, tenant, change.email)
         call.record(tx, "tenant changed", tenant, msgspec.json.encode(change).decode())
-        return 200, read.tenant_view(tx, tenants.by_key(tx, tenant.tenant))
+        return 200, read.tenant_view(tx, tenants.by_key(tx, tenant.key))
 
 
 def _added(call: Call, what: str, new: Any, add: Callable[[Tx], datetime]) -> tuple[int, Any]:
@@ -125,7 +126,7 @@ def start_topup(call: Call, new: schemas.NewTopup) -> tuple[int, Any]:
         idempotency_key=None if key is None else check_name(key, "Idempotency-Key"),
         promotion_code=new.promotion_code,
     )
-    with runtime().portal.transaction(tenant=tenant.tenant) as tx:
+    with runtime().portal.transaction(tenant=tenant.key) as tx:
         call.record(tx, "top-up started", tenant, f"{topup.id} {format_amount(topup.amount)}")
     return 201, read.topup_view(topup)
 
@@ -139,8 +140,8 @@ def start_topup(call: Call, new: schemas.NewTopup) -> tuple[int, Any]:
 def create_portal_link(call: Call, new: schemas.NewPortalLink) -> tuple[int, Any]:
     """Make a link that signs a customer in, once, within five minutes."""
     tenant = call.tenant()
-    with runtime().portal.transaction(tenant=tenant.tenant) as tx:
-        token, expires_at = links.create(tx, "portal", tenant=tenant.tenant, role=new.role)
+    with runtime().portal.transaction(tenant=tenant.key) as tx:
+        token, expires_at = links.create(tx, "portal", tenant=tenant.key, role=new.role)
         call.record(tx, "portal link made", tenant, new.role)
     return 201, schemas.PortalLink(absolute(url_for("auth.portal_link", token=token)), expires_at)
 
@@ -149,8 +150,8 @@ def create_portal_link(call: Call, new: schemas.NewPortalLink) -> tuple[int, Any
 def set_budget(call: Call, new: schemas.NewBudget) -> tuple[int, Any]:
     """Set a cap that the tenant's owner cannot lift."""
     tenant, amount = call.tenant(), parse_amount(new.amount, "amount")
-    budget = budgets.Budget(tenant.tenant, "operator", new.period, new.user or "", amount)
-    with runtime().portal.transaction(tenant=tenant.tenant) as tx:
+    budget = budgets.Budget(tenant.key, "operator", new.period, new.user or "", amount)
+    with runtime().portal.transaction(tenant=tenant.key) as tx:
         budgets.put(tx, budget)
         call.record(tx, "budget set", tenant, msgspec.json.encode(new).decode())
     return 201, read.budget_view(budget)
@@ -165,7 +166,7 @@ def set_budget(call: Call, new: schemas.NewBudget) -> tuple[int, Any]:
 def remove_budget(call: Call, which: schemas.BudgetKey) -> tuple[int, Any]:
     """Remove one of your caps, and list those that are left."""
     tenant = call.tenant()
-    with runtime().portal.transaction(tenant=tenant.tenant) as tx:
-        budgets.remove(tx, tenant.tenant, "operator", which.period, which.user or "")
+    with runtime().portal.transaction(tenant=tenant.key) as tx:
+        budgets.remove(tx, tenant.key, "operator", which.period, which.user or "")
         call.record(tx, "budget removed", tenant, msgspec.json.encode(which).decode())
         return 200, read.budget_listing(tx, tenant)

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from engine import work
+from engine.metering.requests import HoldRequest, Release
 from portal.api import ingest, manage, problems, read, schemas
 from portal.api.operations import OPERATIONS, Operation
 
@@ -18,8 +18,8 @@ _REGISTERED = manage, read
 _ERRORS = (401, 403, 404, 413, 422, 503)
 _RESULTS = (schemas.Receipt, schemas.EventConflict, schemas.Problem)
 _GIVES: dict[type, dict[int, Any]] = {
-    work.HoldRequest: {201: schemas.HoldPlaced, 200: schemas.HoldTaken, 402: schemas.Problem},
-    work.Release: {200: schemas.HoldReleased},
+    HoldRequest: {201: schemas.HoldPlaced, 200: schemas.HoldTaken, 402: schemas.Problem},
+    Release: {200: schemas.HoldReleased},
 }
 _BILLING = {
     201: schemas.Receipt,

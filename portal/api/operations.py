@@ -8,12 +8,14 @@ from typing import Any, TypeVar
 import msgspec
 from flask import Blueprint, Response, request
 
-from engine import tenants, work
-from engine.db import Tx
+from engine.core.database import Tx
+from engine.core.models.tenants import Tenant
+from engine.core.validation import decode, explain
 from engine.errors import Invalid
-from engine.tenants import Tenant
+from engine.tenants import tenants
 from portal.accounts import audit_log
 from portal.accounts.keys import Key
+from portal.actions.actor import Actor
 from portal.api import problems
 from portal.context import runtime
 
@@ -25,6 +27,10 @@ class Call:
     key: Key
     path: dict[str, str]
 
+    @property
+    def actor(self) -> Actor:
+        return Actor(runtime(), f"key {self.key.id}", request.remote_addr)
+
     def tenant(self) -> Tenant:
         """A tenant that the key may not see is the same as one that does not exist."""
         if self.key.tenant not in (None, self.path["tenant"]):
@@ -35,13 +41,11 @@ class Call:
     @contextmanager
     def reading(self) -> Iterator[tuple[Tx, Tenant]]:
         tenant = self.tenant()
-        with runtime().portal.transaction(
-            tenant=tenant.tenant, read_only=True, snapshot=True
-        ) as tx:
+        with runtime().portal.transaction(tenant=tenant.key, read_only=True, snapshot=True) as tx:
             yield tx, tenant
 
     def record(self, tx: Tx, action: str, tenant: Tenant | None, detail: str) -> None:
-        key = tenant.tenant if tenant else None
+        key = tenant.key if tenant else None
         audit_log.record(tx, f"key {self.key.id}", action, key, detail, request.remote_addr)
 
 
@@ -83,7 +87,7 @@ def operation(
             key = problems.authorise(runtime().keys.look_up(secret), scope)
             if whole_deployment and key.tenant is not None:
                 raise problems.Forbidden("this needs a key that is not tied to a tenant")
-            given = work.decode(request.get_data(), takes) if spec.has_body else _query(takes)
+            given = decode(request.get_data(), takes) if spec.has_body else _query(takes)
             status, body = handler(Call(key, segments), given)
             return Response(msgspec.json.encode(body), status, content_type="application/json")
 
@@ -102,4 +106,4 @@ def _query(kind: Any) -> Any:
     try:
         return msgspec.convert(given, kind, strict=False)
     except msgspec.ValidationError as error:
-        raise work.explain(error) from None
+        raise explain(error) from None

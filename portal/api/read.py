@@ -2,16 +2,19 @@
 
 from typing import Any
 
-from engine import budgets, invoices, topup_rows, wallets
-from engine.db import Tx
+from engine.core.database import Tx
+from engine.core.models.tenants import Tenant
+from engine.core.paging import Window, bad_cursor
+from engine.core.periods import utcnow
 from engine.errors import Invalid
-from engine.history import ledger, summary, usage
-from engine.history.paging import Window, bad_cursor
+from engine.invoicing import invoices
+from engine.metering import budgets
+from engine.metering.requests import Request
+from engine.metering.usage_rows import Usage
 from engine.money import format_amount, plain
-from engine.periods import utcnow
-from engine.tenants import Tenant
-from engine.usage_rows import Usage
-from engine.work import Request
+from engine.payments import topups as topup_rows
+from engine.reporting import ledger, summary, usage
+from engine.tenants import wallets
 from portal.api import schemas
 from portal.api.operations import Call, operation
 from portal.api.schemas import Listing
@@ -19,7 +22,7 @@ from portal.context import runtime
 
 
 def tenant_view(tx: Tx, tenant: Tenant) -> schemas.Tenant:
-    wallet = wallets.standing(tx, tenant.tenant, utcnow())
+    wallet = wallets.standing(tx, tenant.key, utcnow())
     billing: Any = "postpaid" if wallet.postpaid else "prepaid"
     return schemas.Tenant(
         tenant.id, tenant.name, billing, tenant.timezone, tenant.email, wallet.suspended
@@ -48,7 +51,7 @@ def budget_view(budget: budgets.Budget) -> schemas.Budget:
 
 
 def budget_listing(tx: Tx, tenant: Tenant) -> Listing[schemas.Budget]:
-    return Listing([budget_view(budget) for budget in budgets.of_tenant(tx, tenant.tenant)], None)
+    return Listing([budget_view(budget) for budget in budgets.of_tenant(tx, tenant.key)], None)
 
 
 def _usage_view(row: Usage, invoice: invoices.Invoice | None) -> schemas.UsageRow:
@@ -116,7 +119,7 @@ def get_tenant(call: Call, _: Request) -> tuple[int, Any]:
 def get_wallet(call: Call, _: Request) -> tuple[int, Any]:
     """Read a wallet."""
     with call.reading() as (tx, tenant):
-        w = wallets.standing(tx, tenant.tenant, utcnow())
+        w = wallets.standing(tx, tenant.key, utcnow())
     amounts = map(format_amount, (w.balance, w.held, w.available, w.unpaid, w.unbilled))
     return 200, schemas.Wallet(*amounts, currency=runtime().deployment.currency.code)  # type: ignore[misc]
 
@@ -164,7 +167,7 @@ def list_usage(call: Call, query: schemas.UsageQuery) -> tuple[int, Any]:
     )
     with call.reading() as (tx, tenant):
         page = usage.page(tx, tenant, wanted, Window(query.limit, query.cursor))
-        closed = invoices.of_tenant(tx, tenant.tenant)
+        closed = invoices.of_tenant(tx, tenant.key)
     return 200, Listing(
         [_usage_view(r, invoices.holding(closed, r)) for r in page.rows], page.older
     )
@@ -199,7 +202,7 @@ def summarise_usage(call: Call, query: schemas.SummaryQuery) -> tuple[int, Any]:
 def list_topups(call: Call, query: schemas.Paging) -> tuple[int, Any]:
     """List top-ups."""
     with call.reading() as (tx, tenant):
-        page = topup_rows.page(tx, tenant.tenant, Window(query.limit, query.cursor))
+        page = topup_rows.page(tx, tenant.key, Window(query.limit, query.cursor))
     return 200, Listing([topup_view(topup) for topup in page.rows], page.older)
 
 
@@ -207,7 +210,7 @@ def list_topups(call: Call, query: schemas.Paging) -> tuple[int, Any]:
 def get_topup(call: Call, _: Request) -> tuple[int, Any]:
     """Read a top-up."""
     with call.reading() as (tx, tenant):
-        return 200, topup_view(topup_rows.get(tx, tenant.tenant, call.path["id"]))
+        return 200, topup_view(topup_rows.get(tx, tenant.key, call.path["id"]))
 
 
 @operation(
@@ -218,8 +221,8 @@ def list_invoices(call: Call, query: schemas.Paging) -> tuple[int, Any]:
     [before] = Window(query.limit, query.cursor).key(1) or [999999]
     with call.reading() as (tx, tenant):
         closed, sent = (
-            invoices.of_tenant(tx, tenant.tenant),
-            invoices.collections(tx, tenant.tenant),
+            invoices.of_tenant(tx, tenant.key),
+            invoices.collections(tx, tenant.key),
         )
     found = [invoice for invoice in reversed(closed) if int(f"{invoice.period:%Y%m}") < before]
     shown = found[: query.limit]

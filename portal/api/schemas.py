@@ -5,8 +5,9 @@ from typing import Annotated, Generic, Literal, TypeVar
 
 from msgspec import UNSET, Meta, Struct, UnsetType, field
 
-from engine.tenants import ID_PATTERN
-from engine.work import MAX_BATCH, Moment, Name, Request
+from engine.core.validation import Name
+from engine.metering.requests import MAX_BATCH, Moment, Request
+from engine.tenants.tenants import ID_PATTERN
 
 T = TypeVar("T")
 

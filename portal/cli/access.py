@@ -26,16 +26,14 @@ def keys() -> None:
 @click.option("--tenant", "tenant_id", help="Tie the key to one tenant.")
 def create_key(name: str, scopes: tuple[str, ...], tenant_id: str | None) -> None:
     """Print a new key, once."""
-    from engine import tenants
+    from engine.tenants import tenants
     from portal.accounts import audit_log, keys
 
     with session.connected() as runtime, runtime.portal.transaction(staff=True) as tx:
         tenant = tenants.get(tx, tenant_id.strip()) if tenant_id is not None else None
         secret = keys.create(tx, name, scopes, tenant)
         detail = f"{keys.id_of(secret)} {' '.join(scopes)}"
-        audit_log.record(
-            tx, session.ACTOR, "key created", tenant.tenant if tenant else None, detail
-        )
+        audit_log.record(tx, session.ACTOR, "key created", tenant.key if tenant else None, detail)
     click.echo(secret)
 
 
@@ -45,7 +43,7 @@ def list_keys() -> None:
     from portal.accounts.keys import StoredKey
 
     with session.connected() as runtime, runtime.portal.transaction(staff=True) as tx:
-        for key in tx.select(StoredKey, "WHERE revoked_at IS NULL ORDER BY created_at"):
+        for key in tx.plain.select(StoredKey, "WHERE revoked_at IS NULL ORDER BY created_at"):
             click.echo(f"{key.id}  {','.join(key.scopes):18}  {key.name}")
 
 
@@ -87,7 +85,7 @@ def _read_password(from_stdin: bool) -> str:
 @_password
 def create_user(email: str, role: str, tenant_id: str | None, password_stdin: bool) -> None:
     """Create a user, or give an existing one a role in another tenant."""
-    from engine import tenants
+    from engine.tenants import tenants
     from portal.accounts import audit_log, users
 
     if (role in users.MEMBER_ROLES) != (tenant_id is not None):
@@ -97,7 +95,7 @@ def create_user(email: str, role: str, tenant_id: str | None, password_stdin: bo
         users.hash_password(_read_password(password_stdin)),
     )
     with session.connected() as runtime, runtime.portal.transaction(staff=True) as tx:
-        tenant = tenants.get(tx, tenant_id.strip()).tenant if tenant_id is not None else None
+        tenant = tenants.get(tx, tenant_id.strip()).key if tenant_id is not None else None
         existing = users.find(tx, email)
         users.grant(tx, existing or users.create(tx, email, password_hash), role, tenant)
         audit_log.record(tx, session.ACTOR, "role given", tenant, f"{email} {role}")

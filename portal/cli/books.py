@@ -21,8 +21,9 @@ _tenant = click.option("--tenant", "tenant_id", help="Only this tenant.")
 @click.option("--digest", "expected", help="Also check the digest on a customer's statement.")
 def verify(tenant_id: str | None, entry: int | None, expected: str | None) -> None:
     """Audit the books. Exit 1 names the first bad row of each tenant."""
-    from engine import tenants
-    from engine.audit import digest, verify
+    from engine.audit import verify
+    from engine.reporting import digest
+    from engine.tenants import tenants
 
     if (entry is None) != (expected is None) or (expected and not tenant_id):
         raise Invalid("to check a statement, give --tenant, --entry and --digest together")
@@ -31,7 +32,7 @@ def verify(tenant_id: str | None, entry: int | None, expected: str | None) -> No
         with runtime.payments.transaction(read_only=True) as tx:
             tenant = tenants.get(tx, tenant_id.strip()) if tenant_id else None
             if tenant and expected and entry is not None:
-                found = digest.up_to(tx, tenant.tenant, entry, trust_seals=False).hex()
+                found = digest.up_to(tx, tenant.key, entry, trust_seals=False).hex()
                 if found != "".join(expected.lower().split()):
                     click.echo(
                         f"{tenant.id}: the ledger up to entry {entry} has the digest {found}"
@@ -52,8 +53,9 @@ def verify(tenant_id: str | None, entry: int | None, expected: str | None) -> No
 @_tenant
 def close(period: str, tenant_id: str | None) -> None:
     """Close a month for postpaid tenants. The worker sends the invoices to Stripe."""
-    from engine import invoices, tenants
-    from engine.periods import month_of, parse_month, utcnow
+    from engine.core.periods import month_of, parse_month, utcnow
+    from engine.invoicing import invoices
+    from engine.tenants import tenants
 
     month, now = parse_month(period, "--period"), utcnow()
     closed = failed = 0
@@ -83,7 +85,7 @@ def reconcile() -> None:
     """Compare rollups, invoices, wallets and Stripe with the books. Drift exits 1."""
     from engine.audit import verify
     from engine.audit.reconcile import reconcile
-    from engine.periods import utcnow
+    from engine.core.periods import utcnow
 
     with session.connected() as runtime:
         with session.progress("Rows compared", verify.size(runtime.payments)) as advance:

@@ -8,7 +8,7 @@ import click
 from portal.cli import session
 
 if TYPE_CHECKING:
-    from portal.cluster import Cluster
+    from portal.local.cluster import Cluster
     from portal.settings import Settings
 
 _MODES = click.Choice(["sandbox", "stripe-test", "stripe-live"], case_sensitive=False)
@@ -95,7 +95,7 @@ def pin(markup: str | None, minimum_charge: str | None) -> None:
 
     with session.database() as (settings, _), schema.as_owner(settings.url("owner")) as owner:
         schema.check_current(owner.tx)
-        [(factor, minimum)] = owner.tx.tuples(
+        [(factor, minimum)] = owner.tx.plain.tuples(
             "SELECT markup, minimum FROM markups ORDER BY pinned_at DESC LIMIT 1"
         )
         factor = parse_decimal(markup.strip(), "--markup", 6) if markup else factor

@@ -26,7 +26,7 @@ def _serve(
     on_ready: Callable[["Runtime"], None],
 ) -> None:
     from engine.admin import schema
-    from portal import serve
+    from portal.server import serve
 
     with session.database(settings, create=True) as (settings, cluster):
         if cluster is not None:
@@ -76,7 +76,8 @@ def serve(host: str, port: int, workers: int | None, no_worker: bool) -> None:
 @_port
 def demo(host: str, port: int) -> None:
     """Run a sandbox of its own, with sample data."""
-    from portal import demo, settings
+    from portal import settings
+    from portal.local import demo
 
     own = settings.Settings(settings.load().home / "demo")
     _serve(
@@ -89,8 +90,8 @@ def worker() -> None:
     """Run the background worker alone. Several may run at once."""
     import logging.config
 
-    from portal import logs
-    from portal.serve import run_worker
+    from portal.server import logs
+    from portal.server.serve import run_worker
 
     logging.config.dictConfig(logs.config("INFO"))
     with session.connected() as runtime:

@@ -12,7 +12,8 @@ import click
 from engine.errors import Misconfigured
 
 if TYPE_CHECKING:
-    from portal.cluster import Cluster
+    from portal.actions.actor import Actor
+    from portal.local.cluster import Cluster
     from portal.runtime import Runtime
     from portal.settings import Settings
 
@@ -24,7 +25,7 @@ def database(
     settings: "Settings | None" = None, *, create: bool = False
 ) -> Iterator[tuple["Settings", "Cluster | None"]]:
     """The settings with database URLs: those given, or else the private cluster's."""
-    from portal.cluster import Cluster
+    from portal.local.cluster import Cluster
     from portal.settings import load
 
     settings = settings or load()
@@ -51,6 +52,14 @@ def connected() -> Iterator["Runtime"]:
             yield runtime
         finally:
             runtime.close()
+
+
+@contextmanager
+def acting() -> Iterator["Actor"]:
+    from portal.actions.actor import Actor
+
+    with connected() as runtime:
+        yield Actor(runtime, ACTOR)
 
 
 @contextmanager

@@ -5,9 +5,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from engine import work
+from engine.core.periods import utcnow
 from engine.errors import Invalid, Problem
-from engine.periods import utcnow
+from engine.metering.requests import check_age, parse_event, parse_turn
 from portal.importer.options import Options
 from portal.importer.refused import RefusedFile
 from portal.importer.rows import Reader, Row
@@ -32,9 +32,9 @@ class Import:
             now = utcnow()
             for row in window:
                 if row.refusal is None:
-                    parse = work.parse_event if row.is_event else work.parse_turn
+                    parse = parse_event if row.is_event else parse_turn
                     try:
-                        work.check_age(parse(row.body, now).occurred_at, now)
+                        check_age(parse(row.body, now).occurred_at, now)
                         self.totals.valid += 1
                     except Problem as problem:
                         row.refusal = f"{problem.code}: {problem.detail}"

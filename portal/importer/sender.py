@@ -10,8 +10,8 @@ import msgspec
 import requests
 
 from engine.errors import Invalid, Misconfigured, Unavailable
+from engine.metering.requests import MAX_BATCH
 from engine.money import Nanos, parse_amount
-from engine.work import MAX_BATCH
 from portal.importer.rows import Row
 
 # The server takes 4 MiB; proxies in front of it often take 1 MiB.

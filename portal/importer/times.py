@@ -9,8 +9,8 @@ from zoneinfo import ZoneInfo
 from dateutil.parser import parserinfo
 
 from engine.errors import Invalid
-from portal import typed
 from portal.importer.options import BadRow, Unclear, Unsettled, quote
+from portal.web import form_values
 
 _ORDERS = ("dmy", "mdy", "ymd")
 _MAX_CHARACTERS = 80
@@ -44,7 +44,7 @@ def _days(text: str, this_year: int) -> dict[str, date]:
         numbers = len(re.findall(r"\d+", text))
         if known and numbers == 2 and any(map(_WORDS.month, words)) and ":" not in text:
             with suppress(Invalid):
-                return {"": typed.day(text, "occurred_at")}
+                return {"": form_values.day(text, "occurred_at")}
         return {}
     found: dict[str, date] = {}
     for order in _ORDERS:

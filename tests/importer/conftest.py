@@ -3,7 +3,7 @@ from datetime import timedelta
 import pytest
 from click.testing import CliRunner
 
-from engine.periods import utcnow
+from engine.core.periods import utcnow
 from portal.cli import main
 
 # Recent enough to bill, and with a day that cannot be taken for a month.

@@ -10,7 +10,7 @@ from tests.payments.helpers import NEEDS_AUTHENTICATION, refund
 def with_auto_topup(site, card=CARD, cap="25"):
     tenant = site.tenant()
     site.top_up(tenant, "6", card, save_card=True)
-    auto_topup.enable(site.gateway, auto_topup.Rule(tenant.tenant, usd("5"), usd("10"), usd(cap)))
+    auto_topup.enable(site.gateway, auto_topup.Rule(tenant.key, usd("5"), usd("10"), usd(cap)))
     site.billing.debit([turn(tenant, "0.50") for _ in range(8)])
     return tenant
 
@@ -57,7 +57,7 @@ def test_a_decline_or_a_request_for_authentication_pauses_auto_topup(shop, card,
     tenant = with_auto_topup(shop, card)
     if card == CARD:
         [(method,)] = shop.sql(
-            "SELECT payment_method FROM stripe_customers WHERE tenant = %s", [tenant.tenant]
+            "SELECT payment_method FROM stripe_customers WHERE tenant = %s", [tenant.key]
         )
         shop.control(f"payment_methods/{method}/decline")
 
@@ -68,7 +68,7 @@ def test_a_decline_or_a_request_for_authentication_pauses_auto_topup(shop, card,
     page = shop.browser("owner", tenant).get(f"/t/{tenant.id}/").text
     assert "Auto top-up is paused" in page
     assert reason in page
-    assert shop.sql("SELECT kind FROM alerts WHERE tenant = %s", [tenant.tenant]) == [
+    assert shop.sql("SELECT kind FROM alerts WHERE tenant = %s", [tenant.key]) == [
         ("payment.failed",)
     ]
 

@@ -9,12 +9,12 @@ import pytest
 import requests
 import stripe
 
-from engine import topup_rows
 from engine.audit.reconcile import reconcile
+from engine.core.periods import utcnow
 from engine.errors import Invalid, Unavailable
 from engine.outcomes import Held
-from engine.payments import hints, settlement
-from engine.periods import utcnow
+from engine.payments import settlement, stripe_events
+from engine.payments import topups as topup_rows
 from tests.harness import CARD, eventually, hold, race, turn, usd
 from tests.payments.helpers import (
     BANK,
@@ -132,7 +132,7 @@ def test_a_payment_in_another_amount_currency_or_mode_is_not_credited(shop, chan
 
 
 def test_the_return_from_checkout_and_the_sweep_each_find_a_lost_webhook(shop):
-    tenant, memo = shop.tenant(), hints.sweep(shop.gateway)
+    tenant, memo = shop.tenant(), stripe_events.sweep(shop.gateway)
     first, _ = paid_unseen(shop, tenant, "10")
     paid_unseen(shop, tenant, "20", DISPUTED)
     assert shop.balance(tenant) == 0
@@ -144,7 +144,7 @@ def test_the_return_from_checkout_and_the_sweep_each_find_a_lost_webhook(shop):
     refund(shop, status(shop, first), 400)
     assert shop.balance(tenant) == usd("10")
     shop.control("controls", failures=[{"call": "GET /v1/refunds"}])
-    hints.sweep(shop.gateway, hints.sweep(shop.gateway, memo))
+    stripe_events.sweep(shop.gateway, stripe_events.sweep(shop.gateway, memo))
 
     assert sorted(kinds(shop, tenant)) == [
         ("dispute", "-20.00"),
@@ -234,7 +234,7 @@ def test_only_listed_fixed_amount_codes_are_accepted_once_for_each_tenant(shop):
     assert (trial.status, trial.payment_intent, shop.balance(tenant)) == ("paid", None, usd("5"))
     with pytest.raises(Invalid, match="already been used"):
         shop.start_topup(tenant, "20", promotion_code="TRIAL5")
-    assert shop.sql("SELECT paid, discount FROM payments WHERE tenant = %s", [tenant.tenant]) == [
+    assert shop.sql("SELECT paid, discount FROM payments WHERE tenant = %s", [tenant.key]) == [
         (0, usd("5"))
     ]
 
@@ -289,7 +289,7 @@ def implied_by_stripe(api, session_id):
 @pytest.mark.parametrize("seed", range(4))
 def test_random_histories_with_unreliable_webhooks_end_as_stripe_implies(new_site, seed):
     site = new_site(stripe_tax="on" if seed % 2 else "off").serve("--no-worker")
-    chance, api, memo = random.Random(seed), site.gateway.api, hints.sweep(site.gateway)
+    chance, api, memo = random.Random(seed), site.gateway.api, stripe_events.sweep(site.gateway)
     site.control("controls", hold=True, shuffle=True, duplicate=0.4, drop=0.5, seed=seed)
     tenants, topups = [site.tenant() for _ in range(3)], []
     outcomes = [
@@ -344,13 +344,13 @@ def test_random_histories_with_unreliable_webhooks_end_as_stripe_implies(new_sit
                 }[deed]
             )
 
-    race(2, lambda n: site.control("flush") if n else hints.sweep(site.gateway, memo))
+    race(2, lambda n: site.control("flush") if n else stripe_events.sweep(site.gateway, memo))
 
     for tenant in tenants:
         [(spent,)] = site.sql(
-            "SELECT coalesce(sum(charge), 0) FROM usage_events WHERE tenant = %s", [tenant.tenant]
+            "SELECT coalesce(sum(charge), 0) FROM usage_events WHERE tenant = %s", [tenant.key]
         )
-        worth = sum(implied_by_stripe(api, t.session) for t in topups if t.tenant == tenant.tenant)
+        worth = sum(implied_by_stripe(api, t.session) for t in topups if t.tenant == tenant.key)
         assert site.balance(tenant) == worth - spent
     running = site.sql(
         """SELECT kind, sum(e.amount) OVER (PARTITION BY e.tenant, topup_id ORDER BY e.id), t.amount

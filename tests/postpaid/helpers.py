@@ -2,8 +2,8 @@
 
 from datetime import UTC, datetime
 
-from engine import invoices
-from engine.periods import DAY, month_of, previous_month, utcnow
+from engine.core.periods import DAY, month_of, previous_month, utcnow
+from engine.invoicing import invoices
 
 THIS = month_of((utcnow() - DAY).date())
 LAST = previous_month(THIS)

@@ -10,13 +10,13 @@ from decimal import Decimal
 
 import pytest
 
-from engine import invoices
 from engine.audit.reconcile import reconcile
 from engine.billing import Billing
+from engine.core.periods import DAY, day_of, month_of, next_month, start_of, utcnow
 from engine.errors import Invalid
+from engine.invoicing import collection as invoicing
+from engine.invoicing import invoices
 from engine.outcomes import Billed
-from engine.payments import invoicing
-from engine.periods import DAY, day_of, month_of, next_month, start_of, utcnow
 from engine.pricing import changes
 from tests.harness import event, eventually, hold, race, turn, unique, usd
 from tests.postpaid.helpers import LAST, SECOND, THIRD, THIS, close, during

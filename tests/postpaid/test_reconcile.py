@@ -2,11 +2,12 @@
 
 import json
 
-from engine import tenants
 from engine.audit.reconcile import reconcile
 from engine.billing import Billing
-from engine.payments import hints, invoicing
-from engine.periods import DAY, utcnow
+from engine.core.periods import DAY, utcnow
+from engine.invoicing import collection as invoicing
+from engine.payments import stripe_events
+from engine.tenants import tenants
 from tests.harness import event, hold, turn, usd
 from tests.postpaid.helpers import LAST, close, during
 
@@ -53,7 +54,7 @@ def test_a_drift_planted_in_each_comparison_is_found(new_site):
     Billing(site.runtime.ingest, lambda: utcnow() - DAY).hold(hold(tenant, "0.40"))
     invoicing.send_due(site.gateway)
     site.roll_up()
-    hints.sweep(site.gateway)
+    stripe_events.sweep(site.gateway)
     clean = site.cli("reconcile")
     assert (
         clean.returncode,
@@ -62,7 +63,7 @@ def test_a_drift_planted_in_each_comparison_is_found(new_site):
     ) == (0, True, True)
 
     for tenant, (_, _, statement) in zip(everyone, DRIFTS, strict=True):
-        mine = f"WHERE tenant = {tenant.tenant}"
+        mine = f"WHERE tenant = {tenant.key}"
         [(session,)], [(invoice,)] = (
             site.sql(f"SELECT session FROM topups {mine}"),
             site.sql(f"SELECT stripe_id FROM invoice_collections {mine}"),
@@ -73,7 +74,7 @@ def test_a_drift_planted_in_each_comparison_is_found(new_site):
         }
         site.tamper(
             statement.format(
-                mine=mine, key=tenant.tenant, last=LAST, session=session, invoice=invoice, **changed
+                mine=mine, key=tenant.key, last=LAST, session=session, invoice=invoice, **changed
             )
         )
     ledger = site.sql("SELECT * FROM ledger_entries ORDER BY tenant, id")

@@ -2,9 +2,9 @@
 
 from datetime import UTC, datetime
 
-from engine.history import explanation, usage
-from engine.pricing import charges
-from engine.work import Report
+from engine.metering import charges
+from engine.metering.requests import Report
+from engine.reporting import explanation, usage
 from tests.harness import unique, usd
 
 MONDAY = datetime(2026, 12, 7, tzinfo=UTC)
@@ -22,7 +22,7 @@ def priced(book, provider, model, counts, at, tier=None):
 
 def lines_of(site, tenant, receipt):
     with site.staff() as tx:
-        row = usage.get(tx, tenant.tenant, receipt["usage_id"])
+        row = usage.get(tx, tenant.key, receipt["usage_id"])
         lines = explanation.explain(tx, row).lines
     assert sum(line.amount for line in lines) == row.charge == usd(receipt["charge"])
     return {line.label: line.amount for line in lines}

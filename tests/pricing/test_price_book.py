@@ -12,11 +12,12 @@ from genai_prices import data
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from engine.core.periods import utcnow
 from engine.errors import UnknownModel
-from engine.periods import utcnow
-from engine.pricing import catalogue, changes, charges, tiers
+from engine.metering import charges
+from engine.metering.requests import HoldRequest
+from engine.pricing import catalogue, changes, tiers
 from engine.pricing.counts import PART_OF, Counts
-from engine.work import HoldRequest
 from tests.harness import hold, turn, unique, usd
 from tests.pricing.helpers import MONDAY, lines_of, priced, report
 

@@ -1,0 +1,1 @@
+"""What every domain stands on: the database, its tables, ids, periods and paging."""

@@ -1,0 +1,219 @@
+"""Connections and transactions. Everything is set per transaction, so a pooler may sit between."""
+
+import os
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from decimal import Decimal
+from typing import Any, cast
+
+import msgspec
+import psycopg
+from psycopg.adapt import Buffer, Loader
+from psycopg.conninfo import conninfo_to_dict
+from sqlalchemy import Connection, Engine, create_engine, exc
+from sqlalchemy.orm import Session
+
+from engine.core.plain_sql import PlainSql, as_json
+from engine.errors import Unavailable
+
+# A dead peer is noticed in seconds instead of the kernel's hours.
+_CONNECTION_DEFAULTS = {
+    "connect_timeout": 3,
+    "keepalives_idle": 5,
+    "keepalives_interval": 2,
+    "keepalives_count": 3,
+    "tcp_user_timeout": 10_000,
+    "client_encoding": "UTF8",
+    "application_name": "turnledger",
+}
+
+# Every query here has an index. Left to itself, the planner scans a table that was nearly empty
+# when it was last analysed, and starts parallel workers for a handful of rows. Bitmap scans
+# never mark dead index entries, of which holds and rollups make many.
+_SETTINGS = (
+    "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off;"
+    "SET LOCAL max_parallel_workers_per_gather = 0; SET LOCAL lock_timeout = '5s';"
+    "SET LOCAL idle_in_transaction_session_timeout = '60s';"
+)
+_BY_KEY = (
+    "SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off;"
+    "SET LOCAL plan_cache_mode = force_generic_plan;"
+)
+# A statement is prepared only on request. A plan made without its parameters cannot use a
+# partial index, and suits few tenants when one has a million times the rows of another.
+_NEVER = 2**62
+
+
+class _NumericLoader(Loader):
+    """Sums of money arrive as `numeric`; a whole one is an int, as the amounts themselves are."""
+
+    def load(self, data: Buffer) -> int | Decimal:
+        text = bytes(data).decode()
+        return int(text) if text.lstrip("-").isdigit() else Decimal(text)
+
+
+def new_engine(**options: Any) -> Engine:
+    """SQLAlchemy over psycopg, with JSON written and read as everywhere else."""
+    return create_engine(
+        "postgresql+psycopg://",
+        json_serializer=as_json,
+        json_deserializer=msgspec.json.decode,
+        use_native_hstore=False,
+        hide_parameters=True,
+        **options,
+    )
+
+
+class Tx(Session):
+    """One open transaction, as a SQLAlchemy session. `Database.transaction` commits it.
+
+    Rows that it loaded stay readable afterwards. A query always reads a row afresh, because the
+    posting functions change rows behind the session's back.
+    """
+
+    def __init__(self, connection: Connection, distributed: bool = False) -> None:
+        super().__init__(
+            connection, expire_on_commit=False, execution_options={"populate_existing": True}
+        )
+        driver = cast(psycopg.Connection[Any], connection.connection.driver_connection)
+        self._plain = PlainSql(driver, distributed)
+
+    @property
+    def plain(self) -> PlainSql:
+        """Plain SQL in the same transaction, which sees what the session has changed."""
+        self.flush()
+        return self._plain
+
+
+class Database:
+    """A pool of connections as one role."""
+
+    def __init__(self, url: str, size: int = 8) -> None:
+        self.url, self._size = url, size
+        self._distributed: bool | None = None
+        self._settings = _SETTINGS
+        self._in_use: dict[PlainSql, float] = {}
+        # SQLAlchemy leaves BEGIN and COMMIT to `transaction`, which sends the settings along.
+        self._engine = new_engine(
+            creator=self._connect,
+            isolation_level="AUTOCOMMIT",
+            skip_autocommit_rollback=True,
+            pool_size=size,
+            max_overflow=size,
+            pool_timeout=3,
+            pool_reset_on_return=None,
+            pool_use_lifo=True,
+        )
+
+    def _connect(self) -> psycopg.Connection[Any]:
+        options: dict[str, Any] = _CONNECTION_DEFAULTS | conninfo_to_dict(self.url)
+        connection = psycopg.connect(autocommit=True, prepare_threshold=_NEVER, **options)
+        connection.adapters.register_loader("numeric", _NumericLoader)
+        [(backend, commit_mode, self._distributed)] = connection.execute(
+            """SELECT pg_backend_pid(), current_setting('synchronous_commit'),
+                      coalesce(current_setting('turnledger.distributed', true) = 'on', false)"""
+        )
+        if backend != connection.info.backend_pid or self._distributed:
+            # Behind a pooler the next transaction may get a backend without our plans, and
+            # Citus routes by the values of parameters.
+            connection.prepare_threshold = None
+        if commit_mode == "off":
+            self._settings = _SETTINGS + "SET LOCAL synchronous_commit = on;"
+        return connection
+
+    @property
+    def distributed(self) -> bool:
+        """Whether this is Citus. The first connection tells."""
+        if self._distributed is None:
+            with suppress(Unavailable), self.transaction():
+                pass
+        return bool(self._distributed)
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    def hang_up_stalled(self, seconds: float) -> None:
+        """Fail the transactions older than this. Keepalives miss a peer that is up but silent."""
+        for plain, began in list(self._in_use.items()):
+            if time.monotonic() - began > seconds:
+                with (
+                    suppress(OSError, psycopg.Error),
+                    socket.socket(fileno=os.dup(plain.connection.fileno())) as line,
+                ):
+                    line.shutdown(socket.SHUT_RDWR)
+
+    @contextmanager
+    def transaction(
+        self,
+        *,
+        tenant: int | None = None,
+        staff: bool = False,
+        read_only: bool = False,
+        snapshot: bool = False,
+        by_key: bool = False,
+    ) -> Iterator[Tx]:
+        """Commit on success. Raises `Unavailable` when PostgreSQL is unreachable or too busy.
+
+        `tenant` and `staff` say which rows the `portal` role may see. `snapshot` gives every
+        statement the same view. `by_key` suits statements that only look rows up by key.
+        """
+        begin = "BEGIN ISOLATION LEVEL " + ("REPEATABLE READ" if snapshot else "READ COMMITTED")
+        begin += " READ ONLY;" if read_only else ";"
+        if tenant is not None:
+            begin += f"SET LOCAL turnledger.tenant = {int(tenant)};"
+        if staff:
+            begin += "SET LOCAL turnledger.staff = 'on';"
+        try:
+            connection, tx = self._begin(begin, by_key)
+            plain = tx.plain
+            try:
+                yield tx
+                tx.flush()
+                status = plain.connection.pgconn.transaction_status
+                if status != psycopg.pq.TransactionStatus.INTRANS or not tx.is_active:
+                    # PostgreSQL answers the COMMIT of a failed transaction with a quiet rollback.
+                    raise psycopg.OperationalError("the transaction ended before its commit")
+                plain.command("COMMIT")
+            except BaseException:
+                try:
+                    plain.command("ROLLBACK")
+                except psycopg.Error:
+                    connection.invalidate()
+                raise
+            finally:
+                del self._in_use[plain]
+                tx.close()
+                connection.close()
+        except (psycopg.OperationalError, exc.OperationalError, exc.TimeoutError) as error:
+            raise unavailable(error) from error
+
+    def _begin(self, begin: str, by_key: bool) -> tuple[Connection, Tx]:
+        # After a restart every pooled connection is dead; each failure here discards one.
+        for attempts_left in range(self._size, -1, -1):
+            connection = self._engine.connect()
+            tx = Tx(connection, bool(self._distributed))
+            plain = tx.plain
+            self._in_use[plain] = time.monotonic()
+            try:
+                script = begin + self._settings
+                script += _BY_KEY if by_key and not plain.distributed else ""
+                # Citus repeats to its workers the whole text in which it finds a SET.
+                for part in script.split(";")[:-1] if plain.distributed else [script]:
+                    plain.command(part)
+            except psycopg.Error:
+                del self._in_use[plain]
+                connection.invalidate()
+                connection.close()
+                if not attempts_left:
+                    raise
+            else:
+                return connection, tx
+        raise AssertionError("unreachable")
+
+
+def unavailable(error: Exception) -> Unavailable:
+    """The driver's own first line, without the statement that SQLAlchemy adds to it."""
+    reason = str(getattr(error, "orig", error)).strip().partition("\n")[0]
+    return Unavailable(f"the database did not answer: {reason}")

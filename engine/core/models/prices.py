@@ -1,0 +1,76 @@
+"""The price book. Its rows are never changed: a new price is a new, dated row."""
+
+from datetime import date, datetime
+from decimal import Decimal
+from typing import Any
+
+from sqlalchemy import ForeignKey, true
+from sqlalchemy.orm import Mapped, mapped_column
+
+from engine.core.models.base import Amount, Base, BigInt
+
+
+class PriceBookVersion(Base):
+    """Every change raises it. Each debit reads it, so no process prices from a stale cache."""
+
+    __tablename__ = "price_book"
+
+    only_row: Mapped[bool] = mapped_column(primary_key=True, server_default=true())
+    version: Mapped[BigInt]
+
+
+class Markup(Base):
+    __tablename__ = "markups"
+
+    pinned_at: Mapped[datetime] = mapped_column(primary_key=True)
+    markup: Mapped[Decimal]
+    minimum: Mapped[Amount]
+
+
+class Price(Base):
+    __tablename__ = "prices"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    provider: Mapped[str]
+    model: Mapped[str]
+    source: Mapped[str]
+    names: Mapped[list[str]]
+    effective_from: Mapped[datetime]
+
+
+class PriceRates(Base):
+    """One flat set of a price's rates, per million, with the conditions under which it applies."""
+
+    __tablename__ = "price_rates"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    price_id: Mapped[int] = mapped_column(ForeignKey(Price.id))
+    usd: Mapped[bool]
+    tier: Mapped[str]
+    above_tokens: Mapped[int]
+    starts_on: Mapped[date | None]
+    from_minute: Mapped[int | None]
+    to_minute: Mapped[int | None]
+    weekdays_only: Mapped[bool]
+    input: Mapped[Decimal]
+    cache_read: Mapped[Decimal]
+    cache_write: Mapped[Decimal]
+    output: Mapped[Decimal]
+    others: Mapped[dict[str, Any]]
+
+
+class ExchangeRate(Base):
+    __tablename__ = "exchange_rates"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    per_usd: Mapped[Decimal]
+    effective_from: Mapped[datetime]
+
+
+class Meter(Base):
+    __tablename__ = "meters"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    event_type: Mapped[str]
+    unit_price: Mapped[Decimal]
+    effective_from: Mapped[datetime]

@@ -1,0 +1,44 @@
+"""Sums of usage that the worker keeps, so that pages need not add up rows."""
+
+from datetime import date
+
+from sqlalchemy.orm import Mapped, mapped_column
+
+from engine.core.models.base import Base, BigInt, Total
+
+
+class RollupMark(Base):
+    """The rollups hold the tenant's rows numbered up to `rolled_id`."""
+
+    __tablename__ = "rollup_marks"
+
+    tenant_key: Mapped[int] = mapped_column("tenant", primary_key=True, autoincrement=False)
+    rolled_id: Mapped[BigInt] = mapped_column(server_default="0")
+
+
+class UsageRollup(Base):
+    __tablename__ = "usage_rollups"
+
+    tenant_key: Mapped[int] = mapped_column("tenant", primary_key=True)
+    facet: Mapped[str] = mapped_column(primary_key=True)
+    value: Mapped[str] = mapped_column(primary_key=True)
+    day: Mapped[date] = mapped_column(primary_key=True)
+    item: Mapped[str] = mapped_column(primary_key=True)
+    metered: Mapped[bool] = mapped_column(primary_key=True)
+    estimated: Mapped[bool] = mapped_column(primary_key=True)
+    late: Mapped[bool] = mapped_column(primary_key=True)
+    postpaid: Mapped[bool] = mapped_column(primary_key=True)
+    count: Mapped[BigInt]
+    charge: Mapped[Total]
+
+
+class RevenueRollup(Base):
+    __tablename__ = "revenue_rollups"
+
+    grouping: Mapped[str] = mapped_column(primary_key=True)
+    month: Mapped[date] = mapped_column(primary_key=True)
+    key: Mapped[str] = mapped_column(primary_key=True)
+    count: Mapped[BigInt]
+    estimates: Mapped[BigInt]
+    charge: Mapped[Total]
+    cost: Mapped[Total]

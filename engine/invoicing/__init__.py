@@ -1,0 +1,1 @@
+"""Postpaid invoices: closing a month, and collecting what is due."""

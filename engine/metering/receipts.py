@@ -1,0 +1,53 @@
+"""The first receipt of an id that was billed, and whether a later report agrees with it."""
+
+from msgspec import Struct
+
+from engine.core import ids
+from engine.core.database import Tx
+from engine.metering.holds import Key, by_event_id, key_params
+from engine.metering.requests import Report
+from engine.outcomes import Duplicate, Receipt
+
+_COLUMNS = """tenant, event_id, id, charge, estimated, provider, item, units,
+              input, cache_read, cache_write, output"""
+_LOOK_UP = f"""
+    SELECT u.*, (SELECT balance_after FROM ledger_entries
+                 WHERE tenant = coalesce(%(route)s::int, u.tenant) AND id = u.id)
+    FROM {by_event_id("usage_events", _COLUMNS)} u"""
+
+
+class FirstReport(Struct, gc=False):
+    receipt: Receipt
+    provider: str | None
+    item: str
+    units: int | None
+
+    def duplicate(self, again: Report) -> Duplicate:
+        """Times and tags are not compared, nor counts when either report is an estimate."""
+        differs_in = None
+        if again.item.lower() != self.item.lower() or (again.units is None) != (self.units is None):
+            differs_in = "model" if again.units is None else "event_type"
+        elif again.provider != self.provider:
+            differs_in = "provider"
+        elif again.units != self.units:
+            differs_in = "units"
+        elif again.counts and not self.receipt.estimated:
+            differs_in = "usage" if again.counts.main != self.receipt.tokens else None
+        return Duplicate(self.receipt, differs_in)
+
+
+def look_up(tx: Tx, keys: set[Key]) -> dict[Key, FirstReport]:
+    found = {}
+    for row in tx.plain.tuples(_LOOK_UP, key_params(tx, keys), hot=True) if keys else ():
+        tenant, event_id, number, charge, estimated, provider, item, units = row[:8]
+        balance = row[12]
+        receipt = Receipt(
+            ids.public(ids.USAGE, tenant, number),
+            None if balance is None else ids.public(ids.ENTRY, tenant, number),
+            charge,
+            balance,
+            estimated,
+            row[8:12] if units is None else None,
+        )
+        found[tenant, event_id] = FirstReport(receipt, provider, item, units)
+    return found

@@ -1,0 +1,198 @@
+"""Rollups of usage, folded in by the worker and never on the path of a debit.
+
+Each tenant has a mark. Rows numbered up to it are in the rollups, and readers add the rows above
+it in the same statement, so totals are exact however far the worker lags.
+"""
+
+from typing import NamedTuple
+
+from engine.core.database import Tx
+from engine.core.plain_sql import as_array, as_json
+
+MONTH = "date_trunc('month', day::timestamp)::date"
+
+
+def user_and_tag(user: str, tag: str) -> str:
+    """SQL for one value that stands for both. Joined as they are, they could outgrow an index."""
+    return f"left(encode(sha256(textsend({user} || chr(10) || {tag})), 'base64'), 16)"
+
+
+# For each facet: its value, day, item and flags in a usage row, and which rows it covers.
+_FLAGS = "meter_id IS NOT NULL, estimated, late, accrual_id IS NOT NULL"
+_BOTH = "end_user IS NOT NULL AND tags IS NOT NULL"
+_USER = "coalesce(end_user, '')"
+_ANY_ITEM = "'', false, false, false, false"
+FACETS = {
+    "all": (f"'', day, item, {_FLAGS}", "true"),
+    "user": (f"end_user, day, item, {_FLAGS}", "end_user IS NOT NULL"),
+    "tag": (f"unnest(tags), day, item, {_FLAGS}", "tags IS NOT NULL"),
+    "user_tag": (f"{user_and_tag('end_user', 'unnest(tags)')}, day, item, {_FLAGS}", _BOTH),
+    "user_day": (f"{_USER}, day, {_ANY_ITEM}", "true"),
+    "user_month": (f"{_USER}, {MONTH}, {_ANY_ITEM}", "true"),
+}
+GRAIN = "value, day, item, metered, estimated, late, postpaid"
+_USED = "day, item, meter_id, estimated, late, accrual_id, end_user, tags, charge, cost"
+
+# OFFSET 0 keeps the reader's conditions out, so these few rows are found by number alone.
+_ABOVE_MARK = f"""(
+    SELECT {_USED} FROM usage_events WHERE tenant = %(tenant)s::int
+      AND id > (SELECT rolled_id FROM rollup_marks WHERE tenant = %(tenant)s::int)
+    ORDER BY id OFFSET 0) above_mark"""
+
+# The rows in the spans given as the parameter `spans`.
+SPANNED = f"""
+    SELECT s.tenant, u.*
+    FROM json_to_recordset(%(spans)s::json) AS s (tenant int, after bigint, upto bigint), LATERAL (
+        SELECT {_USED} FROM usage_events
+        WHERE tenant = coalesce(%(route)s::int, s.tenant) AND id > s.after AND id <= s.upto
+        ORDER BY id OFFSET 0) u"""
+
+MAX_ROWS_PER_FOLD = 200_000
+
+
+class Span(NamedTuple):
+    """A tenant's rows numbered above `after`, up to and including `upto`."""
+
+    tenant: int
+    after: int
+    upto: int
+
+
+def span_params(tx: Tx, spans: list[Span]) -> dict[str, object]:
+    return {
+        "spans": as_json([span._asdict() for span in spans]),
+        "route": tx.plain.route(spans[0].tenant),
+    }
+
+
+def rolled(facet: str) -> str:
+    """SQL for a facet's figures up to the mark, for the tenant in the parameter `tenant`."""
+    return f"""(
+        SELECT {GRAIN}, count, charge FROM usage_rollups
+        WHERE tenant = %(tenant)s::int AND facet = '{facet}') rolled"""
+
+
+def unrolled(facet: str) -> str:
+    """The same, for the rows above the mark."""
+    grain, covered = FACETS[facet]
+    return f"""(
+        SELECT {grain}, 1::bigint, charge::numeric FROM {_ABOVE_MARK} WHERE {covered}
+        ) unrolled ({GRAIN}, count, charge)"""
+
+
+def facts(facet: str) -> str:
+    """Both together: the exact figures."""
+    return f"(SELECT * FROM {rolled(facet)} UNION ALL SELECT * FROM {unrolled(facet)}) facts"
+
+
+def recent_users(tx: Tx, tenant: int) -> list[str]:
+    return tx.plain.column(
+        f"SELECT DISTINCT end_user FROM {_ABOVE_MARK} WHERE end_user IS NOT NULL",
+        {"tenant": tenant},
+    )
+
+
+def pending(tx: Tx) -> list[Span]:
+    """What is committed and not yet rolled up."""
+    rows = tx.plain.tuples(
+        """SELECT tenant, rolled_id, last_id FROM wallets JOIN rollup_marks USING (tenant)
+           WHERE last_id > rolled_id ORDER BY tenant"""
+    )
+    return [Span(*row) for row in rows]
+
+
+def by_shard(tx: Tx, spans: list[Span]) -> list[list[Span]]:
+    by_tenant = {span.tenant: span for span in spans}
+    return [[by_tenant[key] for key in keys] for keys in tx.plain.shards(by_tenant)]
+
+
+def summed() -> str:
+    """SQL for the rollup rows that the rows in `spans` make."""
+    facets = " UNION ALL ".join(
+        f"SELECT tenant, '{facet}', {grain}, charge FROM spanned WHERE {covered}"
+        for facet, (grain, covered) in FACETS.items()
+    )
+    return f"""
+        WITH spanned AS MATERIALIZED ({SPANNED})
+        SELECT tenant, facet, {GRAIN}, count(*) AS count, sum(charge) AS charge
+        FROM ({facets}) each (tenant, facet, {GRAIN}, charge) GROUP BY tenant, facet, {GRAIN}"""
+
+
+RevenueKey = tuple[str, object, str]
+
+
+def revenue(tx: Tx, spans: list[Span]) -> dict[RevenueKey, list[int]]:
+    """Count, estimates, charge and cost in these spans, by grouping, month and key."""
+    totals: dict[RevenueKey, list[int]] = {}
+    for group in by_shard(tx, spans):
+        for tenant, month, item, *figures in tx.plain.tuples(
+            f"""SELECT tenant, {MONTH}, item, count(*), count(*) FILTER (WHERE estimated),
+                       sum(charge), coalesce(sum(cost), 0)
+                FROM ({SPANNED}) spanned GROUP BY 1, 2, 3""",
+            span_params(tx, group),
+        ):
+            for key in (("model", month, item), ("tenant", month, str(tenant))):
+                so_far = totals.get(key, (0, 0, 0, 0))
+                totals[key] = [a + b for a, b in zip(so_far, figures, strict=True)]
+    return totals
+
+
+def fold(tx: Tx, spans: list[Span]) -> None:
+    """Add the spans to the rollups, except any that another worker has taken."""
+    lock(tx)
+    marks = dict(
+        tx.plain.tuples(
+            "SELECT tenant, rolled_id FROM rollup_marks WHERE tenant = ANY (%s::int[])",
+            [as_array(span.tenant for span in spans)],
+        )
+    )
+    spans = [span for span in spans if marks[span.tenant] == span.after]
+    for group in by_shard(tx, spans):
+        add_usage(tx, group)
+        tx.plain.run(
+            """UPDATE rollup_marks m SET rolled_id = s.upto
+               FROM json_to_recordset(%(spans)s::json) AS s (tenant int, upto bigint)
+               WHERE m.tenant = coalesce(%(route)s::int, s.tenant)""",
+            span_params(tx, group),
+        )
+    add_revenue(tx, revenue(tx, spans))
+
+
+def lock(tx: Tx) -> None:
+    """One writer at a time: every tenant's usage meets in the revenue rows."""
+    tx.plain.run("SELECT pg_advisory_xact_lock(hashtext('turnledger rollups'))")
+
+
+def add_usage(tx: Tx, spans: list[Span]) -> None:
+    tx.plain.run(
+        f"""INSERT INTO usage_rollups AS r (tenant, facet, {GRAIN}, count, charge) {summed()}
+            ON CONFLICT (tenant, facet, {GRAIN})
+            DO UPDATE SET count = r.count + excluded.count, charge = r.charge + excluded.charge""",
+        span_params(tx, spans),
+    )
+
+
+def revenue_rows(totals: dict[RevenueKey, list[int]]) -> list[dict[str, object]]:
+    names = ("grouping", "month", "key", "count", "estimates", "charge", "cost")
+    return [dict(zip(names, (*key, *figures), strict=True)) for key, figures in totals.items()]
+
+
+def add_revenue(tx: Tx, totals: dict[RevenueKey, list[int]]) -> None:
+    tx.plain.run(
+        """INSERT INTO revenue_rollups AS r
+           SELECT * FROM json_populate_recordset(NULL::revenue_rollups, %s)
+           ON CONFLICT (grouping, month, key) DO UPDATE SET
+               count = r.count + excluded.count, estimates = r.estimates + excluded.estimates,
+               charge = r.charge + excluded.charge, cost = r.cost + excluded.cost""",
+        [as_json(revenue_rows(totals))],
+    )
+
+
+def within_one_fold(spans: list[Span]) -> list[Span]:
+    """The spans, cut so that a backlog is folded in transactions of bounded size."""
+    room, taken = MAX_ROWS_PER_FOLD, []
+    for span in sorted(spans, key=lambda span: span.upto - span.after):
+        if room > 0:
+            taken.append(span._replace(upto=min(span.upto, span.after + room)))
+            room -= span.upto - span.after
+    return taken

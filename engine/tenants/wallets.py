@@ -1,0 +1,56 @@
+"""A tenant's wallet: its lock, and what it has to spend."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from sqlalchemy import func, select
+
+from engine.core.database import Tx
+from engine.core.models.guard import Hold, UnpaidTurn
+from engine.core.models.invoices import Invoice
+from engine.core.models.tenants import Wallet
+from engine.money import Nanos
+
+
+def lock(tx: Tx, tenant_key: int) -> Wallet:
+    """Until the transaction ends, nothing else debits, credits or holds this wallet."""
+    return tx.get_one(Wallet, tenant_key, with_for_update=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Standing:
+    """A wallet as a reader sees it."""
+
+    postpaid: bool
+    suspended: bool
+    balance: Nanos
+    held: Nanos
+    unpaid: Nanos
+    unbilled: Nanos
+    last_id: int
+
+    @property
+    def available(self) -> Nanos:
+        return self.balance - self.held if not self.postpaid else self.balance
+
+
+def standing(tx: Tx, tenant_key: int, now: datetime) -> Standing:
+    held = select(func.coalesce(func.sum(Hold.amount), 0)).where(
+        Hold.tenant_key == tenant_key, Hold.expires_at > now
+    )
+    unpaid = select(func.coalesce(func.sum(UnpaidTurn.charge), 0)).where(
+        UnpaidTurn.tenant_key == tenant_key
+    )
+    invoiced = select(func.coalesce(func.sum(Invoice.total), 0)).where(
+        Invoice.tenant_key == tenant_key
+    )
+    figures = select(
+        Wallet.postpaid,
+        Wallet.suspended,
+        Wallet.balance,
+        held.scalar_subquery(),
+        unpaid.scalar_subquery(),
+        Wallet.accrued - invoiced.scalar_subquery(),
+        Wallet.last_id,
+    )
+    return Standing(*tx.execute(figures.where(Wallet.tenant_key == tenant_key)).one())

@@ -1,0 +1,97 @@
+"""The tables of people and programs: keys, users, sessions, links, the audit log and branding."""
+
+from datetime import datetime
+
+from sqlalchemy import ForeignKey, LargeBinary, true
+from sqlalchemy.dialects.postgresql import ARRAY
+from sqlalchemy.orm import Mapped, mapped_column
+
+from engine.core.models.base import Base, BigInt, Stamp
+
+
+class ApiKey(Base):
+    __tablename__ = "api_keys"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    digest: Mapped[bytes]
+    name: Mapped[str]
+    scopes: Mapped[list[str]]
+    tenant_key: Mapped[int | None] = mapped_column("tenant")
+    by_customer: Mapped[bool]
+    created_at: Mapped[Stamp]
+    revoked_at: Mapped[datetime | None]
+
+
+class User(Base):
+    __tablename__ = "users"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    email: Mapped[str]
+    password_hash: Mapped[str]
+    staff_role: Mapped[str | None]
+    totp_secret: Mapped[str | None]
+    totp_step: Mapped[BigInt] = mapped_column(server_default="0")
+    recovery_digests: Mapped[list[bytes]] = mapped_column(ARRAY(LargeBinary), server_default="{}")
+    created_at: Mapped[Stamp]
+
+
+class Membership(Base):
+    __tablename__ = "memberships"
+
+    tenant_key: Mapped[int] = mapped_column("tenant", primary_key=True)
+    user_id: Mapped[int] = mapped_column(ForeignKey(User.id, ondelete="CASCADE"), primary_key=True)
+    role: Mapped[str]
+
+
+class BrowserSession(Base):
+    """It belongs to a user or, when it came from a portal link, to one tenant and role."""
+
+    __tablename__ = "sessions"
+
+    digest: Mapped[bytes] = mapped_column(primary_key=True)
+    user_id: Mapped[int | None] = mapped_column(ForeignKey(User.id, ondelete="CASCADE"))
+    tenant_key: Mapped[int | None] = mapped_column("tenant")
+    role: Mapped[str | None]
+    awaits_code: Mapped[bool]
+    offered_secret: Mapped[str | None]
+    expires_at: Mapped[datetime]
+
+
+class OneTimeLink(Base):
+    __tablename__ = "one_time_links"
+
+    digest: Mapped[bytes] = mapped_column(primary_key=True)
+    purpose: Mapped[str]
+    email: Mapped[str | None]
+    tenant_key: Mapped[int | None] = mapped_column("tenant")
+    role: Mapped[str | None]
+    expires_at: Mapped[datetime]
+
+
+class Throttle(Base):
+    __tablename__ = "throttles"
+
+    subject: Mapped[str] = mapped_column(primary_key=True)
+    attempts: Mapped[int]
+    expires_at: Mapped[datetime]
+
+
+class AuditRecord(Base):
+    __tablename__ = "audit_log"
+
+    id: Mapped[BigInt] = mapped_column(primary_key=True)
+    at: Mapped[Stamp]
+    actor: Mapped[str]
+    action: Mapped[str]
+    tenant_key: Mapped[int | None] = mapped_column("tenant")
+    detail: Mapped[str]
+    address: Mapped[str | None]
+
+
+class Branding(Base):
+    __tablename__ = "branding"
+
+    only_row: Mapped[bool] = mapped_column(primary_key=True, server_default=true())
+    name: Mapped[str]
+    colour: Mapped[str]
+    logo: Mapped[bytes | None]

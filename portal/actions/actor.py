@@ -1,0 +1,29 @@
+"""Who is acting, for the audit log."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+from engine.core.database import Tx
+from engine.core.models.tenants import Tenant
+from portal.accounts import audit_log
+from portal.runtime import Runtime
+
+
+@dataclass(frozen=True, slots=True)
+class Actor:
+    """A person, an API key or the command line, whose right to act has already been checked."""
+
+    runtime: Runtime
+    name: str
+    address: str | None = None
+
+    def within(self, tenant: Tenant | None) -> AbstractContextManager[Tx]:
+        """A transaction that sees one tenant's rows or, without a tenant, everyone's."""
+        if tenant is None:
+            return self.runtime.portal.transaction(staff=True)
+        return self.runtime.portal.transaction(tenant=tenant.key)
+
+    def record(self, tx: Tx, action: str, tenant: Tenant | None = None, detail: str = "") -> None:
+        """`detail` says in words what changed, from what to what."""
+        key = tenant.key if tenant else None
+        audit_log.record(tx, self.name, action, key, detail, self.address)

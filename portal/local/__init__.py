@@ -1,0 +1,1 @@
+"""Trying turnledger on one machine: a private PostgreSQL cluster, and the demo."""

@@ -1,0 +1,212 @@
+"""The demo's sample data. Its money arrives through Checkout, like anyone's.
+
+Only `occurred_at` is backdated. Every step is idempotent, so an interrupted start just resumes.
+"""
+
+import json
+import random
+import secrets
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+from typing import Any
+
+import requests
+
+from engine import upkeep
+from engine.core.models.tenants import Tenant
+from engine.core.periods import DAY, day_of, month_of, previous_month, start_of, utcnow
+from engine.invoicing import collection as invoicing
+from engine.invoicing import invoices
+from engine.metering import budgets
+from engine.money import UNIT
+from engine.outcomes import Refused
+from engine.payments import checkout, settlement
+from engine.payments.topups import Topup
+from engine.pricing import changes
+from engine.tenants import tenants
+from portal.accounts import keys, users
+from portal.runtime import Runtime
+
+_DAYS = 92
+# id, name, time zone, postpaid, turns a day, top-ups
+_TENANTS = [
+    ("acme", "Acme Support", "America/New_York", False, 110, (100, 250, 100)),
+    ("lumen", "Lumen Tutors", "Asia/Tokyo", False, 14, (25, 10)),
+    ("northwind", "Northwind Legal", "Europe/Paris", True, 30, ()),
+]
+_LOGINS = [
+    ("owner@example.com", "owner", ("acme", "northwind")),
+    ("viewer@example.com", "viewer", ("acme",)),
+    ("support@example.com", "support", ()),
+    ("operator@example.com", "operator", ()),
+]
+# provider, model, how often, typical input and output tokens
+_MODELS = [
+    ("openai", "gpt-5-mini", 34, 5000, 900),
+    ("anthropic", "claude-sonnet-4-6", 26, 9000, 1100),
+    ("openai", "gpt-5", 16, 7000, 2000),
+    ("google", "gemini-2.5-flash", 18, 14000, 1200),
+    ("anthropic", "claude-opus-4-8", 3, 12000, 1800),
+    ("openai", "text-embedding-3-small", 3, 3000, 0),
+]
+_TAGS = ("chat", "search", "summary", "triage")
+
+
+def prepare(runtime: Runtime) -> str:
+    """Fill the sandbox if that has not been done, and say how to use it."""
+    url, home = runtime.settings.listen_url, runtime.settings.home
+    saved = home / "demo.json"
+    if not saved.exists():
+        password = secrets.token_hex(6)
+        saved.write_text(json.dumps({"password": password, "key": _fill(runtime, password)}))
+    access = json.loads(saved.read_text())
+    turn = {
+        "tenant": "acme",
+        "event_id": f"first-turn-{secrets.token_hex(3)}",
+        "provider": "openai",
+        "model": "gpt-4o",
+        "usage": {"prompt_tokens": 1200, "completion_tokens": 300},
+    }
+    logins = "\n".join(f"  {role:9} {email:21} {access['password']}" for email, role, _ in _LOGINS)
+    return f"""
+turnledger is at {url}  (a sandbox: no real money moves)
+
+Sign in with an email and password:
+{logins}
+
+API key: {access["key"]}
+
+Debit a turn. Send it twice: the second is a duplicate.
+  curl {url}/v1/turns -H 'Authorization: Bearer {access["key"]}' -H 'Content-Type: application/json' -d '{json.dumps(turn)}'
+
+For other commands on this data, set TURNLEDGER_HOME={home}
+Press Ctrl+C to stop."""  # noqa: E501
+
+
+def _fill(runtime: Runtime, password: str) -> str:
+    password_hash = users.hash_password(password)
+    with runtime.portal.transaction(staff=True) as tx:
+        made = {
+            name: tenants.create(
+                tx, name, title, postpaid=postpaid, timezone=zone, email=f"billing@{name}.example"
+            )[0]
+            for name, title, zone, postpaid, _, _ in _TENANTS
+        }
+        for email, role, memberships in _LOGINS:
+            user = users.find(tx, email) or users.create(tx, email, password_hash)
+            users.set_password(tx, user, password_hash)
+            for name in memberships or [""]:
+                users.grant(tx, user, role, made[name].key if name else None)
+        changes.add_meter(tx, "page_scanned", "0.012")
+        budgets.put(tx, budgets.Budget(made["acme"].key, "owner", "day", "*", 5 * UNIT))
+        secret = keys.create(tx, "Demo", ["ingest", "manage"], None)
+
+    now = utcnow()
+    for name, _, _, postpaid, per_day, topups in _TENANTS:
+        paid = [_top_up(runtime, made[name], n, amount) for n, amount in enumerate(topups)]
+        outcomes = runtime.billing.debit(_history(made[name], per_day, postpaid, now))
+        if refused := next((o for o in outcomes if isinstance(o, Refused)), None):
+            raise RuntimeError(f"sample usage was refused: {refused.detail}")
+        if name == "acme" and not paid[-1].refunded:
+            step = runtime.deployment.currency.minor
+            runtime.gateway.api.refunds.create(
+                {"payment_intent": paid[-1].payment_intent, "amount": 20 * UNIT // step}
+            )
+    _invoice(runtime, made["northwind"], now)
+
+    hold = {"provider": "anthropic", "model": "claude-opus-4-8", "max_input_tokens": 20_000}
+    for tenant, event_id, ttl, output in [
+        ("acme", "chat-in-flight", 86_400, 4000),
+        ("acme", "chat-never-reported", 1, 4000),
+        ("lumen", "too-large-a-job", 900, 9_000_000),
+    ]:
+        runtime.billing.hold(
+            hold
+            | {
+                "tenant": tenant,
+                "event_id": event_id,
+                "ttl_seconds": ttl,
+                "max_output_tokens": output,
+            }
+        )
+    upkeep.catch_up(runtime.gateway.billing)
+    return secret
+
+
+def _top_up(runtime: Runtime, tenant: Tenant, number: int, amount: int) -> Topup:
+    topup = checkout.start(
+        runtime.gateway,
+        tenant,
+        amount * UNIT,
+        lambda topup_id: f"{runtime.settings.listen_url}/checkout/{topup_id}/return",
+        idempotency_key=f"demo-{number}",
+        promotion_code="TRIAL5" if number == 0 else None,
+    )
+    with requests.Session() as buyer:
+        buyer.trust_env = False
+        card = {"card_number": "4242424242424242"}
+        buyer.post(
+            topup.checkout_url or "", card, allow_redirects=False, timeout=30
+        ).raise_for_status()
+    return settlement.settle(runtime.gateway, topup.id) or topup
+
+
+def _history(
+    tenant: Tenant, per_day: int, metered: bool, now: datetime
+) -> Iterator[dict[str, Any]]:
+    """Growing use, in working hours, with quieter weekends."""
+    today = day_of(now, tenant.zone)
+    for age in range(_DAYS, -1, -1):
+        day = today - age * DAY
+        chance = random.Random(f"{tenant.id} {day}")
+        busy = (
+            (1.25 - 0.6 * age / _DAYS)
+            * (0.4 if day.weekday() >= 5 else 1)
+            * chance.uniform(0.8, 1.2)
+        )
+        hours = sorted(chance.triangular(6, 23, 13) for _ in range(round(per_day * busy)))
+        for number, hour in enumerate(hours):
+            at = start_of(day, tenant.zone) + timedelta(hours=hour)
+            common = {
+                "tenant": tenant.id,
+                "event_id": f"conv-{day:%m%d}{number // 3:02x}:{number % 3 + 1}",
+                "occurred_at": at,
+                "user": f"user-{1001 + int(chance.expovariate(0.25))}",
+                "tags": [chance.choice(_TAGS)],
+            }
+            if at > now:
+                break
+            if metered and chance.random() < 0.4:
+                yield common | {"event_type": "page_scanned", "units": chance.randint(2, 90)}
+            else:
+                yield common | _turn(chance)
+
+
+def _turn(chance: random.Random) -> dict[str, Any]:
+    provider, model, _, *typical = chance.choices(_MODELS, [m[2] for m in _MODELS])[0]
+    prompt, output = (int(size * chance.lognormvariate(0, 0.6)) for size in typical)
+    cached = int(prompt * chance.choice((0, 0, 0.6, 0.85))) if output else 0
+    turn: dict[str, Any] = {"provider": provider, "model": model}
+    if chance.random() < 0.015:
+        return turn | {"prompt_bytes": prompt * 4, "completion_bytes": output}
+    return turn | {"tokens": {"input": prompt - cached, "cache_read": cached, "output": output}}
+
+
+def _invoice(runtime: Runtime, tenant: Tenant, now: datetime) -> None:
+    """Three closed months, with a straggler that misses its own invoice."""
+    last = previous_month(month_of(day_of(now, tenant.zone)))
+    second = previous_month(last)
+    for month in (previous_month(second), second):
+        invoices.close(runtime.payments, tenant, month, now)
+    straggler = {"tenant": tenant.id, "event_id": "archive-scan-0427", "event_type": "page_scanned"}
+    occurred_at = start_of(second + 26 * DAY, tenant.zone) + timedelta(hours=17)
+    runtime.billing.debit(
+        [straggler | {"units": 340, "occurred_at": occurred_at, "user": "user-1002"}]
+    )
+    invoices.close(runtime.payments, tenant, last, now)
+    invoicing.send_due(runtime.gateway)
+    with runtime.payments.transaction(read_only=True) as tx:
+        sent = invoices.collections(tx, tenant.key)
+    for month, collection in sent.items():
+        if month < last and collection.hosted_url and collection.status == "open":
+            runtime.gateway.api.invoices.pay(collection.stripe_id)

@@ -1,0 +1,1 @@
+"""Email and the operator's webhooks."""

@@ -1,0 +1,222 @@
+"""`serve`: web processes, the background worker and, in a sandbox, the Stripe stand-in."""
+
+import errno
+import gc
+import ipaddress
+import logging
+import logging.config
+import multiprocessing
+import os
+import signal
+import socket
+import tempfile
+import threading
+import time
+import urllib.request
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from granian import Granian
+from granian.constants import HTTPModes, Interfaces
+from granian.log import LogLevels
+
+from engine.errors import Misconfigured, Unavailable
+from portal.local.cluster import Cluster
+from portal.runtime import Runtime
+from portal.server import logs
+from portal.settings import ROLES, Settings
+
+_DRAIN_SECONDS = 15
+
+log = logging.getLogger(__name__)
+
+
+class _Server(Granian):  # type: ignore[misc, valid-type]
+    def _respawn_workers(self, *args: Any, **options: Any) -> None:
+        super()._respawn_workers(*args, **options)
+        # Granian takes two deaths within seconds for a crash loop, and exits. Start-up has
+        # already been checked here, so a process that dies is always worth starting again.
+        self.respawned_wrks.clear()
+
+
+def default_workers() -> int:
+    """PostgreSQL needs cores too, and fewer processes share larger commits."""
+    return min(max((os.cpu_count() or 1) // 2, 1), 4)
+
+
+def serve(
+    settings: Settings,
+    cluster: Cluster | None,
+    *,
+    host: str,
+    port: int,
+    workers: int,
+    with_worker: bool,
+    log_level: str,
+    on_ready: Callable[[Runtime], None],
+) -> None:
+    """Runs until SIGTERM or SIGINT, then lets requests in flight finish."""
+    log_config = logs.config(log_level)
+    logging.config.dictConfig(log_config)
+    address, port = _free_address(host, port)
+    local = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
+    listen_url = f"http://{f'[{local}]' if ':' in local else local}:{port}"
+    # The processes that serve never learn the owner's URL.
+    urls = {role: settings.url(role) for role in ROLES}
+    os.environ.pop("TURNLEDGER_DATABASE_URL", None)
+    runtime = Runtime(replace(settings, urls=urls, listen_url=listen_url))
+    stop, failed = threading.Event(), threading.Event()
+    try:
+        _check(runtime, address)
+        if runtime.deployment.sandbox:
+            runtime.start_stand_in(f"{listen_url}/webhooks/stripe")
+        runtime.stripe_settings().check(runtime.deployment)
+
+        with tempfile.TemporaryDirectory(prefix="turnledger-metrics-") as metrics_folder:
+            os.environ["PROMETHEUS_MULTIPROC_DIR"] = metrics_folder
+            worker = (runtime.settings, log_config) if with_worker else None
+            minder = threading.Thread(target=_mind, args=(cluster, worker, stop))
+            minder.start()
+            threading.Thread(
+                target=_when_ready, args=(runtime, on_ready, stop, failed), daemon=True
+            ).start()
+            try:
+                _Server(
+                    "turnledger",
+                    address=address,
+                    port=port,
+                    interface=Interfaces.RSGI,
+                    http=HTTPModes.http1,
+                    websockets=False,
+                    workers=workers,
+                    backpressure=8192,
+                    respawn_failed_workers=True,
+                    respawn_interval=0,
+                    workers_kill_timeout=_DRAIN_SECONDS,
+                    log_dictconfig=log_config,
+                    log_level=LogLevels.warning,
+                ).serve(target_loader=partial(_load_web, runtime.settings), wrap_loader=False)
+            finally:
+                stop.set()
+                minder.join()
+    finally:
+        runtime.close()
+    if failed.is_set():
+        raise Misconfigured("could not finish starting; the log above says why")
+
+
+def _free_address(host: str, port: int) -> tuple[str, int]:
+    """Granian shares ports, so it would not notice another server on this one."""
+    try:
+        family, _, _, _, place = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        with socket.socket(family) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind(place)
+            return str(place[0]), probe.getsockname()[1]
+    except OSError as error:
+        hint = "; choose another with --port" if error.errno == errno.EADDRINUSE else ""
+        raise Misconfigured(f"cannot listen on {host}:{port}: {error.strerror}{hint}") from None
+
+
+def _check(runtime: Runtime, address: str) -> None:
+    runtime.check_roles()
+    if runtime.deployment.sandbox and not ipaddress.ip_address(address).is_loopback:
+        raise Misconfigured(
+            "a sandbox listens on loopback only, because anyone who reaches it can pay with "
+            "play money; to serve others, `init` a new database with --payments stripe-test"
+        )
+    if not runtime.deployment.sandbox:
+        runtime.stripe_settings().check(runtime.deployment)
+    if runtime.deployment.live and not runtime.settings.base_url.startswith("https://"):
+        raise Misconfigured("set TURNLEDGER_PUBLIC_URL to the portal's https:// address")
+
+
+def _load_web(settings: Settings) -> object:
+    from portal.server.dispatch import Front
+
+    front = Front(_start_child(settings))
+    # What is loaded by now lives for good; the collector need not walk it under load.
+    gc.freeze()
+    gc.set_threshold(20_000)
+    return front
+
+
+def _start_child(settings: Settings) -> Runtime:
+    """A child waits out an outage of the database, and does not outlive a killed `serve`."""
+
+    def end_with_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(_DRAIN_SECONDS)
+            os._exit(1)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    for _ in range(2400):
+        with suppress(Unavailable):
+            return Runtime(settings)
+        time.sleep(0.25)
+    return Runtime(settings)
+
+
+def run_worker(runtime: Runtime) -> None:
+    from portal.worker.scheduler import Worker
+
+    stop = threading.Event()
+    for signum in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(signum, lambda *_: stop.set())
+    Worker(runtime).run(stop)
+
+
+def _worker_process(settings: Settings, log_config: dict[str, object]) -> None:
+    logging.config.dictConfig(log_config)
+    run_worker(_start_child(settings))
+
+
+def _mind(
+    cluster: Cluster | None,
+    worker: tuple[Settings, dict[str, object]] | None,
+    stop: threading.Event,
+) -> None:
+    """Start the background worker and the private cluster again if they die."""
+    process = None
+    while not stop.is_set():
+        if cluster is not None:
+            try:
+                cluster.revive()
+            except Misconfigured as error:
+                log.error("%s", error)
+        if worker is not None and (process is None or not process.is_alive()):
+            process = multiprocessing.get_context("spawn").Process(
+                target=_worker_process, args=worker
+            )
+            process.start()
+        stop.wait(0.5)
+    if process is not None:
+        process.terminate()
+        process.join(_DRAIN_SECONDS)
+        process.kill()
+
+
+def _when_ready(
+    runtime: Runtime,
+    on_ready: Callable[[Runtime], None],
+    stop: threading.Event,
+    failed: threading.Event,
+) -> None:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    while not stop.wait(0.05):
+        with suppress(OSError):
+            direct.open(f"{runtime.settings.listen_url}/healthz", timeout=5).close()
+            break
+    else:
+        return
+    try:
+        on_ready(runtime)
+    except Exception:
+        log.exception("could not finish starting")
+        failed.set()
+        os.kill(os.getpid(), signal.SIGTERM)

@@ -1,0 +1,1 @@
+"""Pages about one tenant, which its people and the staff can see."""

@@ -1,0 +1,83 @@
+"""Invoices and monthly statements."""
+
+from datetime import date
+
+from flask import Blueprint, Response, render_template
+
+from engine.core.periods import day_of, month_of, parse_month, previous_month, utcnow
+from engine.errors import Invalid, NotFound
+from engine.invoicing import invoices
+from engine.reporting import ledger, usage
+from engine.tenants import wallets
+from portal.context import runtime
+from portal.web.access import Access, for_tenant
+from portal.web.formats import brand
+
+blueprint = Blueprint("documents", __name__, url_prefix="/t/<tenant>")
+
+
+@blueprint.get("/invoices")
+@for_tenant()
+def invoice_list(access: Access) -> str:
+    with access.read() as tx:
+        closed, sent = invoices.of_tenant(tx, access.key), invoices.collections(tx, access.key)
+        wallet = wallets.standing(tx, access.key, utcnow())
+    return render_template("tenant/invoices.html", invoices=closed[::-1], sent=sent, wallet=wallet)
+
+
+@blueprint.get("/invoices/<invoice_id>")
+@for_tenant()
+def invoice_detail(access: Access, invoice_id: str) -> str:
+    with access.read() as tx:
+        found = [each for each in invoices.of_tenant(tx, access.key) if each.id == invoice_id]
+        sent = invoices.collections(tx, access.key)
+    if not found:
+        raise NotFound("there is no such invoice")
+    return render_template("tenant/invoice.html", invoice=found[0], sent=sent.get(found[0].period))
+
+
+def _this_month(access: Access) -> date:
+    return month_of(day_of(utcnow(), access.tenant.zone))
+
+
+@blueprint.get("/statements")
+@for_tenant()
+def statement_list(access: Access) -> str:
+    months = [_this_month(access)]
+    while months[-1] > day_of(access.tenant.created_at, access.tenant.zone):
+        months.append(previous_month(months[-1]))
+    with access.read() as tx:
+        moved = {m: ledger.movement(tx, ledger.of_month(tx, access.tenant, m)) for m in months[:12]}
+    return render_template("tenant/statements.html", moved=moved, earlier=months[12:])
+
+
+def _statement(access: Access, period: str) -> tuple[ledger.Statement, bool]:
+    """The statement, and whether its month has ended."""
+    try:
+        month = parse_month(period)
+    except Invalid:
+        month = usage.LAST_DAY
+    if month > _this_month(access):
+        raise NotFound("there is no such statement")
+    with access.read() as tx:
+        return ledger.statement(tx, access.tenant, month), month < _this_month(access)
+
+
+@blueprint.get("/statements/<period>")
+@for_tenant()
+def statement(access: Access, period: str) -> str:
+    found, final = _statement(access, period)
+    return render_template("tenant/statement.html", statement=found, final=final)
+
+
+@blueprint.get("/statements/<period>.pdf")
+@for_tenant()
+def statement_pdf(access: Access, period: str) -> Response:
+    # The PDF library is slow to import, and most processes never need it.
+    from portal.web.customer.statement_pdf import render
+
+    found, final = _statement(access, period)
+    pdf = render(found, final, access.tenant, brand(), runtime().deployment)
+    name = f"{access.tenant.id}-statement-{found.month:%Y-%m}.pdf"
+    headers = {"Content-Disposition": f'attachment; filename="{name}"'}
+    return Response(pdf, headers=headers, mimetype="application/pdf")

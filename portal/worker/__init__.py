@@ -1,0 +1,1 @@
+"""Background work: the jobs, and the scheduler that shares them among nodes."""
