@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pyotp
 from playwright.sync_api import expect
-from tests.e2e.test_customers import follow, press, shows
 
+from e2e.test_customers import follow, press, shows
 from tests.harness import PASSWORD, Api, event, hold, turn, unique
 
 

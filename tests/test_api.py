@@ -372,6 +372,7 @@ def test_lists_page_by_cursor_newest_first_and_every_summary_has_the_same_total(
             assert problem(site.api.get(f"{base}/{path}", **bad)) == (422, "invalid_request", *bad)
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_500_and_no_mismatch_with_the_reference(new_site, tmp_path):
     site = new_site().serve("--no-worker")
     tenant = site.tenant("1000")

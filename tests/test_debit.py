@@ -240,6 +240,7 @@ def trace(new_site):
     assert site.cli("verify").returncode == 0
 
 
+@pytest.mark.slow
 def test_the_trace_sent_twice_and_shuffled_costs_its_exact_total(trace):
     site, turns = trace
     twice = turns * 2
@@ -251,6 +252,7 @@ def test_the_trace_sent_twice_and_shuffled_costs_its_exact_total(trace):
     assert seen == {201: 19_366, 200: 19_366}
 
 
+@pytest.mark.slow
 def test_the_trace_as_hold_then_turn_costs_the_same_and_leaves_nothing_held(trace):
     site, turns = trace
 

@@ -204,7 +204,7 @@ def test_the_worker_closes_an_hour_after_the_month_and_one_failure_stops_no_othe
 KILLED_SENDER = """
 import os, sys, stripe
 from dataclasses import replace
-from engine.payments import invoicing
+from engine.invoicing import collection as invoicing
 from portal import runtime, settings
 
 url, call, when = sys.argv[1], int(sys.argv[2]), sys.argv[3]
