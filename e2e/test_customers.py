@@ -88,7 +88,9 @@ def test_an_unclear_amount_a_declined_card_and_a_refund(portal, visit):
     shows(page, "$20.50 was added")
 
     [topup] = portal.api.all(f"/v1/tenants/{tenant.id}/topups")
-    portal.gateway.api.refunds.create({"payment_intent": topup["payment_intent"], "amount": 550})
+    portal.stripe_account.api.refunds.create(
+        {"payment_intent": topup["payment_intent"], "amount": 550}
+    )
 
     follow(page, "Ledger")
     shows(page, "−$5.50")

@@ -14,7 +14,7 @@ from portal.accounts.keys import KeyCache
 from portal.settings import Settings, url_variable
 
 if TYPE_CHECKING:
-    from engine.payments.gateway import Gateway, StripeSettings
+    from engine.stripe_api.account import StripeAccount, StripeSettings
     from sandbox.server import StandIn
 
 
@@ -26,6 +26,8 @@ class Runtime:
         self.payments = Database(settings.url("payments"), 6)
         self.reports = Database(settings.replica_url) if settings.replica_url else self.portal
         self.billing = Billing(self.ingest)
+        # For background work, which also collects unpaid turns.
+        self.payments_billing = Billing(self.payments)
         self.keys = KeyCache(self.portal)
         self._stand_in: StandIn | None = None
         with self.portal.transaction(read_only=True) as tx:
@@ -71,7 +73,7 @@ class Runtime:
         return self._stand_in
 
     def stripe_settings(self) -> "StripeSettings":
-        from engine.payments.gateway import StripeSettings
+        from engine.stripe_api.account import StripeSettings
         from sandbox.server import TRIAL_CODE
 
         settings = self.settings
@@ -84,11 +86,15 @@ class Runtime:
         return StripeSettings(key, self._webhook_secret, url, settings.stripe_tax, codes)
 
     @cached_property
-    def gateway(self) -> "Gateway":
+    def stripe_account(self) -> "StripeAccount":
         # The Stripe SDK is slow to import, and most commands never call it.
-        from engine.payments.gateway import Gateway
+        from engine.stripe_api.account import StripeAccount
 
-        return Gateway(Billing(self.payments), self.deployment, self.stripe_settings())
+        return StripeAccount(self.payments_billing, self.deployment, self.stripe_settings())
+
+    @property
+    def gateway(self) -> "StripeAccount":
+        return self.stripe_account
 
     def close(self) -> None:
         if self._stand_in is not None:

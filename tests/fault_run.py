@@ -101,7 +101,7 @@ class FaultRun:
         site.serve("--workers", "2")
         self._tenants = [site.tenant("20000") for _ in range(6)]
         self._tenants += [site.tenant(postpaid=True, email="a@example.com") for _ in range(2)]
-        memo, cutter.chance = stripe_events.sweep(site.gateway), 0.02
+        memo, cutter.chance = stripe_events.sweep(site.stripe_account), 0.02
         threads = [threading.Thread(target=self._client, args=(n,)) for n in range(8)]
         threads.append(threading.Thread(target=self._back_office))
         for thread in threads:
@@ -113,7 +113,7 @@ class FaultRun:
             self._stop.set()
             for thread in threads:
                 thread.join()
-        self._retrying(lambda: stripe_events.sweep(site.gateway, memo))
+        self._retrying(lambda: stripe_events.sweep(site.stripe_account, memo))
 
     def problems(self):
         """Everything that breaks a promise."""

@@ -39,7 +39,7 @@ def furnish(site, long=False):
             tx, "invitation", email="new@example.com", tenant=tenant.key, role="viewer"
         )
     topup = site.top_up(tenant, "900000" if long else "50", save_card=True, promotion_code="TRIAL5")
-    site.gateway.api.refunds.create({"payment_intent": topup.payment_intent, "amount": 900})
+    site.stripe_account.api.refunds.create({"payment_intent": topup.payment_intent, "amount": 900})
     site.start_topup(tenant, "7")
     last = previous_month(month_of((utcnow() - DAY).date()))
     long_ago = utcnow() - 100 * DAY
@@ -64,10 +64,10 @@ def furnish(site, long=False):
         invoice = invoices.close(site.runtime.payments, tenant, month, utcnow())
     with site.staff() as tx:
         tenants.set_postpaid(tx, tenant, False)
-    invoicing.send_due(site.gateway)
+    invoicing.send_due(site.stripe_account)
     site.roll_up()
     outbox.queue_alerts(site.runtime)
-    reconcile(site.gateway, utcnow())
+    reconcile(site.stripe_account, utcnow())
     [(user_id,)] = site.sql("SELECT id FROM users WHERE email = %s", [site.user("viewer", tenant)])
     return tenant, {
         "tenant": tenant.id,

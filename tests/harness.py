@@ -338,7 +338,7 @@ class Site:
             self.runtime.settings = replace(
                 self.runtime.settings, stand_in_url=stand_in, listen_url=self.url
             )
-            self.runtime.__dict__.pop("gateway", None)
+            self.runtime.__dict__.pop("stripe_account", None)
         return self
 
     def reroute(self, roles=("portal", "ingest", "payments"), **place):
@@ -352,13 +352,13 @@ class Site:
         self.runtime.close()
 
     @property
-    def gateway(self):
-        return self.runtime.gateway
+    def stripe_account(self):
+        return self.runtime.stripe_account
 
     @property
     def stripe(self):
         """The stand-in over plain HTTP, for its controls."""
-        return Api(self.gateway.settings.base_url, "sk_test_anything")
+        return Api(self.stripe_account.settings.base_url, "sk_test_anything")
 
     def control(self, path, **body):
         reply = self.stripe.post(f"/sandbox/{path}", body)
@@ -410,7 +410,7 @@ class Site:
 
     def start_topup(self, tenant, amount, **options):
         back = f"{self.runtime.settings.listen_url}/checkout/{{}}/return".format
-        return checkout.start(self.gateway, tenant, usd(amount), back, **options)
+        return checkout.start(self.stripe_account, tenant, usd(amount), back, **options)
 
     def pay(self, checkout_url, card=CARD):
         return requests.post(checkout_url, {"card_number": card}, allow_redirects=False, timeout=60)
@@ -418,7 +418,7 @@ class Site:
     def top_up(self, tenant, amount, card=CARD, **options):
         topup = self.start_topup(tenant, amount, **options)
         assert self.pay(topup.checkout_url, card).status_code == 303
-        return settlement.settle(self.gateway, topup.id)
+        return settlement.settle(self.stripe_account, topup.id)
 
     def user(self, role, tenant=None):
         email = f"{unique(role)}@example.com"
@@ -444,7 +444,7 @@ class Site:
         return self.sql(f"SELECT count(*) FROM {table} WHERE tenant = %s", [tenant.key])[0][0]
 
     def roll_up(self):
-        while upkeep.catch_up(self.gateway.billing):
+        while upkeep.catch_up(self.runtime.payments_billing):
             pass
 
     def faults(self, tenant=None):

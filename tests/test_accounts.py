@@ -211,7 +211,7 @@ def test_one_search_box_finds_every_kind_of_id(site):
     topup, email = site.top_up(tenant, "5"), site.user("viewer", tenant)
     receipt = site.api.post("/v1/turns", turn(tenant, event_id=event_id)).json()
     site.api.post("/v1/turns", turn(tenant, "99", refused := unique("refused")))
-    refund = site.gateway.api.refunds.create(
+    refund = site.stripe_account.api.refunds.create(
         {"payment_intent": topup.payment_intent, "amount": 100}
     )
     support = site.browser("support")
@@ -221,7 +221,7 @@ def test_one_search_box_finds_every_kind_of_id(site):
             (text, f"/staff/tenants/{tenant.id}")
             for text in (tenant.id.upper(), "üNIQUE widgets 100%", f" {email.upper()}")
         ),
-        (site.gateway.customer(tenant), f"/staff/tenants/{tenant.id}"),
+        (site.stripe_account.customer(tenant), f"/staff/tenants/{tenant.id}"),
         *((text, f"/usage/{receipt['usage_id']}") for text in (event_id, receipt["usage_id"])),
         (receipt["ledger_entry_id"], f"/ledger/{receipt['ledger_entry_id']}"),
         *(

@@ -94,7 +94,7 @@ def test_an_unpaid_turn_is_collected_when_other_holds_end(site):
     assert site.billing.debit([turn(tenant, "0.50", "small")])[0].unpaid
 
     site.billing.release({"tenant": tenant.id, "event_id": "large"})
-    upkeep.collect_unpaid(site.gateway.billing)
+    upkeep.collect_unpaid(site.runtime.payments_billing)
 
     assert wallet(site, tenant).items() >= {"balance": "0.50", "unpaid": "0.00"}.items()
 

@@ -87,7 +87,7 @@ def books(postgres, tmp_path_factory):
             ),
         ]
     )
-    site.gateway.api.refunds.create(
+    site.stripe_account.api.refunds.create(
         {"payment_intent": site.top_up(tenant, "20").payment_intent, "amount": 500}
     )
     site.owner = site.browser("owner", tenant)

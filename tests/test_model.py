@@ -135,7 +135,7 @@ def test_the_engine_follows_the_model(new_site):
         def start(self, postpaid):
             self.now, self.payments = datetime(2026, 3, 15, tzinfo=UTC), []
             self.billing = Billing(site.runtime.ingest, lambda: self.now)
-            site.gateway.billing.clock = lambda: self.now
+            site.runtime.payments_billing.clock = lambda: self.now
             self.tenants = [site.tenant("1"), site.tenant(postpaid=postpaid)]
             self.models = [Model(False, 100 * CENT), Model(postpaid)]
 
@@ -205,10 +205,10 @@ def test_the_engine_follows_the_model(new_site):
         def refund(self, cents):
             which, topup, left = self.payments[-1]
             self.payments[-1][2] -= (cents := min(cents, left))
-            site.gateway.api.refunds.create(
+            site.stripe_account.api.refunds.create(
                 {"payment_intent": topup.payment_intent, "amount": cents}
             )
-            settlement.settle(site.gateway, topup.id)
+            settlement.settle(site.stripe_account, topup.id)
             self.models[which].move(-cents * CENT, self.now)
             seen.add("refund")
 

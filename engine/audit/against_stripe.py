@@ -13,17 +13,17 @@ from engine.invoicing import collection as invoicing
 from engine.invoicing.invoices import Collection
 from engine.money import Nanos, format_amount
 from engine.payments import state
-from engine.payments.gateway import (
+from engine.payments.topups import Topup
+from engine.stripe_api.account import (
     INVOICE_TAG,
     TOPUP_TAG,
-    Gateway,
     Object,
+    StripeAccount,
     calling_stripe,
     every,
     since,
     tagged,
 )
-from engine.payments.topups import Topup
 
 _SECONDS_FOR_WEBHOOKS = 1
 _FIELDS = (
@@ -48,24 +48,24 @@ class Drift(Struct):
         return f"{self.tenant or 'all tenants'}: {self.subject} differs from {self.other} by {by}"
 
 
-def compare_with_stripe(gateway: Gateway) -> list[Drift]:
+def compare_with_stripe(account: StripeAccount) -> list[Drift]:
     """Stripe's lists and our rows cannot come from one moment. So a difference counts only if a
     second comparison, made afresh, finds it too."""
-    if not (first := _compare(gateway)):
+    if not (first := _compare(account)):
         return []
     time.sleep(_SECONDS_FOR_WEBHOOKS)
-    return [drift for drift in _compare(gateway) if drift in first]
+    return [drift for drift in _compare(account) if drift in first]
 
 
-def _compare(gateway: Gateway) -> list[Drift]:
-    with gateway.database.transaction(read_only=True) as tx:
+def _compare(account: StripeAccount) -> list[Drift]:
+    with account.database.transaction(read_only=True) as tx:
         created = since(tx.plain.value("SELECT created_at FROM deployment"))
 
     def listed(service: object) -> Iterator[Object]:
         for item in every(service, created=created):
             yield {name: item[name] for name in _FIELDS if name in item}
 
-    api = gateway.api
+    api = account.api
     with calling_stripe():
         sessions = {s["id"]: s for s in listed(api.checkout.sessions) if tagged(s, TOPUP_TAG)}
         intents = {i["id"]: i for i in listed(api.payment_intents) if tagged(i, TOPUP_TAG)}
@@ -75,18 +75,18 @@ def _compare(gateway: Gateway) -> list[Drift]:
                 if item["payment_intent"] in intents:
                     reversals[kind, item["payment_intent"]].append(item)
         bills = [i for i in listed(api.invoices) if tagged(i, INVOICE_TAG)]
-    with gateway.database.transaction(read_only=True, snapshot=True) as tx:
+    with account.database.transaction(read_only=True, snapshot=True) as tx:
         known = set(tx.plain.column("SELECT tenant FROM wallets"))
         found = [
-            *_payments(gateway, tx, sessions, intents, reversals),
-            *_invoices(gateway, tx, bills),
+            *_payments(account, tx, sessions, intents, reversals),
+            *_invoices(account, tx, bills),
         ]
     # Another deployment may share the Stripe account.
     return [drift for drift in found if drift.key in known]
 
 
 def _payments(
-    gateway: Gateway,
+    account: StripeAccount,
     tx: Tx,
     sessions: dict[str, Object],
     intents: dict[str, Object],
@@ -102,7 +102,7 @@ def _payments(
         session = sessions.get(topup.session or "")
         intent_id = (session["payment_intent"] if session else topup.payment_intent) or ""
         refunds, disputes = reversals["refunds", intent_id], reversals["disputes", intent_id]
-        theirs = state.judge(gateway, topup, session, intents.get(intent_id), refunds, disputes)
+        theirs = state.judge(account, topup, session, intents.get(intent_id), refunds, disputes)
         taken = theirs.payment is not None or theirs.status == "mismatch"
         worth = topup.amount - theirs.refunded - theirs.disputed if taken else 0
         if off := credited.get(topup.id, 0) - worth:
@@ -112,18 +112,18 @@ def _payments(
         topup_id = tagged(intent, TOPUP_TAG) or ""
         if topup_id not in topups and (parts := ids.split(topup_id)):
             refunded = sum(r["amount"] for r in reversals["refunds", intent["id"]])
-            if off := (refunded - intent["amount_received"]) * gateway.currency.minor:
+            if off := (refunded - intent["amount_received"]) * account.currency.minor:
                 yield Drift(parts[1], "payment", f"the missing top-up {topup_id}", "Stripe", off)
 
 
-def _invoices(gateway: Gateway, tx: Tx, bills: list[Object]) -> Iterator[Drift]:
+def _invoices(account: StripeAccount, tx: Tx, bills: list[Object]) -> Iterator[Drift]:
     by_invoice: dict[str, list[Object]] = defaultdict(list)
     for bill in bills:
         if bill["status"] != "draft":
             by_invoice[tagged(bill, INVOICE_TAG) or ""].append(bill)
 
     def total(theirs: list[Object]) -> Nanos:
-        return int(sum(bill["subtotal"] for bill in theirs) * gateway.currency.minor)
+        return int(sum(bill["subtotal"] for bill in theirs) * account.currency.minor)
 
     for *fields, amount_due in tx.plain.tuples(
         f"""SELECT {columns(Collection, "c")}, i.amount_due

@@ -13,9 +13,9 @@ from engine.core.periods import next_month
 from engine.core.plain_sql import as_json
 from engine.invoicing import invoices
 from engine.money import Nanos, format_amount
-from engine.payments.gateway import Gateway
 from engine.reporting import rollups
 from engine.reporting.rollups import GRAIN, Span
+from engine.stripe_api.account import StripeAccount
 from engine.tenants import alerts
 
 _ROWS_PER_STATEMENT = 500_000
@@ -32,10 +32,10 @@ class Report(Struct):
 
 
 def reconcile(
-    gateway: Gateway, now: datetime, progress: Callable[[int], object] = lambda rows: None
+    account: StripeAccount, now: datetime, progress: Callable[[int], object] = lambda rows: None
 ) -> Report:
     """Compare, store the report, and rebuild any rollup that drifted. The ledger is only read."""
-    database = gateway.database
+    database = account.database
     with database.transaction(read_only=True, snapshot=True) as tx:
         # Unlike every other job, this one reads whole tables.
         tx.plain.run("SET LOCAL enable_seqscan = on")
@@ -51,7 +51,7 @@ def reconcile(
             "SELECT count(*), coalesce(sum(amount), 0) FROM holds WHERE expires_at <= %s", [now]
         )
         drifts = [*stale, *revenue, *_wallets(tx), *_invoices(tx, tenants)]
-    drifts += compare_with_stripe(gateway)
+    drifts += compare_with_stripe(account)
     for drift in drifts:
         drift.tenant = tenants[drift.key].id if drift.key in tenants else None
 

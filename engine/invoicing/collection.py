@@ -8,10 +8,10 @@ from engine.core.models.tenants import Tenant
 from engine.errors import Problem
 from engine.invoicing.invoices import Collection, Invoice
 from engine.money import format_amount
-from engine.payments.gateway import (
+from engine.stripe_api.account import (
     INVOICE_TAG,
-    Gateway,
     Object,
+    StripeAccount,
     calling_stripe,
     every,
     once,
@@ -26,8 +26,8 @@ _MAX_PER_RUN = 200
 log = logging.getLogger(__name__)
 
 
-def send_due(gateway: Gateway) -> None:
-    with gateway.database.transaction() as tx:
+def send_due(account: StripeAccount) -> None:
+    with account.database.transaction() as tx:
         tx.plain.run(
             """UPDATE invoice_collections SET problem = %(why)s
                WHERE next_attempt_at <= now() AND problem IS DISTINCT FROM %(why)s
@@ -43,7 +43,7 @@ def send_due(gateway: Gateway) -> None:
         )
     for collection in due:
         key = [collection.tenant, collection.period]
-        with gateway.database.transaction() as tx:
+        with account.database.transaction() as tx:
             # The claim lapses by itself if this process dies.
             if not tx.plain.run(
                 """UPDATE invoice_collections
@@ -57,10 +57,10 @@ def send_due(gateway: Gateway) -> None:
             tenant = tenants.by_key(tx, collection.tenant)
         try:
             with calling_stripe():
-                _send(gateway, tenant, invoice, collection)
+                _send(account, tenant, invoice, collection)
         except Problem as problem:
             log.warning("invoice %s will be sent again: %s", invoice.id, problem)
-            with gateway.database.transaction() as tx:
+            with account.database.transaction() as tx:
                 tx.plain.run(
                     """UPDATE invoice_collections SET problem = %s,
                            next_attempt_at = now() + %s
@@ -73,12 +73,12 @@ def send_due(gateway: Gateway) -> None:
                 )
 
 
-def _send(gateway: Gateway, tenant: Tenant, invoice: Invoice, collection: Collection) -> None:
-    api, customer = gateway.api, gateway.customer(tenant)
+def _send(account: StripeAccount, tenant: Tenant, invoice: Invoice, collection: Collection) -> None:
+    api, customer = account.api, account.customer(tenant)
     key, tag = [invoice.tenant, invoice.period], (INVOICE_TAG, invoice.id)
     common: Object = {
         "customer": customer,
-        "currency": gateway.currency.code.lower(),
+        "currency": account.currency.code.lower(),
         "metadata": {INVOICE_TAG: invoice.id},
     }
     api.customers.update(customer, {"email": tenant.email, "name": tenant.name})
@@ -90,12 +90,12 @@ def _send(gateway: Gateway, tenant: Tenant, invoice: Invoice, collection: Collec
         "days_until_due": DAYS_UNTIL_DUE,
         "auto_advance": False,
         "pending_invoice_items_behavior": "exclude",
-        "automatic_tax": {"enabled": gateway.settings.automatic_tax},
+        "automatic_tax": {"enabled": account.settings.automatic_tax},
     }
     # After a restore, the one that was already finalised must be the one that is kept.
     ours.sort(key=lambda each: each["status"] == "draft")
     draft = once(ours, tag, collection.attempt, api.invoices.create, params)
-    with gateway.database.transaction() as tx:
+    with account.database.transaction() as tx:
         stripe_id = tx.plain.value(
             """UPDATE invoice_collections SET stripe_id = coalesce(stripe_id, %s)
                WHERE tenant = %s AND period = %s RETURNING stripe_id""",
@@ -106,13 +106,13 @@ def _send(gateway: Gateway, tenant: Tenant, invoice: Invoice, collection: Collec
 
     current = api.invoices.retrieve(stripe_id).to_dict()
     if current["status"] == "draft":
-        amount = invoice.amount_due // gateway.currency.minor
+        amount = invoice.amount_due // account.currency.minor
         item = common | {
             "invoice": stripe_id,
             "amount": amount,
             "description": f"Usage, {invoice.period:%B %Y}",
         }
-        if gateway.settings.automatic_tax:
+        if account.settings.automatic_tax:
             item["tax_behavior"] = "exclusive"
         items = api.invoice_items
         once(every(items, invoice=stripe_id), tag, collection.attempt, items.create, item)
@@ -123,17 +123,17 @@ def _send(gateway: Gateway, tenant: Tenant, invoice: Invoice, collection: Collec
         current = api.invoices.finalize_invoice(stripe_id).to_dict()
     if current["status"] == "open":
         current = api.invoices.send_invoice(stripe_id).to_dict()
-    _record(gateway, invoice.tenant, invoice.period, current, sent=True)
+    _record(account, invoice.tenant, invoice.period, current, sent=True)
 
 
-def refresh(gateway: Gateway, stripe_id: str) -> None:
+def refresh(account: StripeAccount, stripe_id: str) -> None:
     """Read an invoice's present state, if it is ours."""
-    with gateway.database.transaction(read_only=True) as tx:
+    with account.database.transaction(read_only=True) as tx:
         collection = tx.plain.find(Collection, "WHERE stripe_id = %s", [stripe_id])
     if collection is not None:
         with calling_stripe():
-            current = gateway.api.invoices.retrieve(stripe_id).to_dict()
-        _record(gateway, collection.tenant, collection.period, current, sent=False)
+            current = account.api.invoices.retrieve(stripe_id).to_dict()
+        _record(account, collection.tenant, collection.period, current, sent=False)
 
 
 def status_of(current: Object) -> str:
@@ -143,11 +143,13 @@ def status_of(current: Object) -> str:
     return "failed" if given_up or current["attempt_count"] else "open"
 
 
-def _record(gateway: Gateway, tenant: int, period: date, current: Object, *, sent: bool) -> None:
+def _record(
+    account: StripeAccount, tenant: int, period: date, current: Object, *, sent: bool
+) -> None:
     status = status_of(current)
     # An invoice that the operator has voided can never be paid, so it is never overdue.
     payable = current["status"] not in ("draft", "void") and current["due_date"]
-    with gateway.database.transaction() as tx:
+    with account.database.transaction() as tx:
         tx.plain.run(
             """UPDATE invoice_collections SET
                    status = CASE WHEN status = 'paid' THEN status ELSE %(status)s END,
@@ -173,5 +175,5 @@ def _record(gateway: Gateway, tenant: int, period: date, current: Object, *, sen
                 invoice_id,
                 f"A payment of the invoice for {period:%B %Y} failed.",
                 invoice_id=invoice_id,
-                amount=format_amount(current["amount_due"] * gateway.currency.minor),
+                amount=format_amount(current["amount_due"] * account.currency.minor),
             )

@@ -14,8 +14,8 @@ from engine.core.plain_sql import Model
 from engine.errors import Invalid, Unavailable
 from engine.money import Nanos
 from engine.payments import settlement
-from engine.payments.gateway import TOPUP_TAG, Gateway, calling_stripe, every, once, since
 from engine.payments.topups import Topup
+from engine.stripe_api.account import TOPUP_TAG, StripeAccount, calling_stripe, every, once, since
 from engine.tenants import tenants
 from engine.tenants.wallets import standing
 
@@ -44,16 +44,16 @@ def saved_card(tx: Tx, tenant: int) -> str | None:
     return label
 
 
-def enable(gateway: Gateway, rule: Rule) -> None:
+def enable(account: StripeAccount, rule: Rule) -> None:
     """Turn it on, change it, or resume it."""
-    if gateway.settings.automatic_tax:
+    if account.settings.automatic_tax:
         raise Invalid("auto top-up is not offered here, because it cannot add tax")
-    gateway.currency.check_payable(rule.amount, "refill")
+    account.currency.check_payable(rule.amount, "refill")
     if rule.threshold <= 0:
         raise Invalid("the threshold must be above zero", "threshold")
     if rule.monthly_cap < rule.amount:
         raise Invalid("the monthly cap must be at least one top-up", "monthly_cap")
-    with gateway.database.transaction() as tx:
+    with account.database.transaction() as tx:
         if saved_card(tx, rule.tenant) is None:
             raise Invalid("first make a top-up and save the card")
         tx.plain.run(
@@ -65,8 +65,8 @@ def enable(gateway: Gateway, rule: Rule) -> None:
         )
 
 
-def disable(gateway: Gateway, tenant: int) -> None:
-    with gateway.database.transaction() as tx:
+def disable(account: StripeAccount, tenant: int) -> None:
+    with account.database.transaction() as tx:
         tx.plain.run("DELETE FROM auto_topups WHERE tenant = %s", [tenant])
 
 
@@ -80,9 +80,9 @@ def charged_this_month(tx: Tx, tenant: Tenant, now: datetime) -> Nanos:
     return total
 
 
-def run(gateway: Gateway) -> None:
+def run(account: StripeAccount) -> None:
     """Start the attempts that are due, then move each open one forward."""
-    with gateway.database.transaction(read_only=True) as tx:
+    with account.database.transaction(read_only=True) as tx:
         low = tx.plain.column(
             """SELECT tenant FROM auto_topups a JOIN wallets w USING (tenant)
                LEFT JOIN (SELECT tenant, sum(charge) AS unpaid FROM unpaid_turns GROUP BY tenant) u
@@ -91,8 +91,8 @@ def run(gateway: Gateway) -> None:
         )
     for key in low:
         with suppress(Unavailable):
-            _start(gateway, key)
-    with gateway.database.transaction(read_only=True) as tx:
+            _start(account, key)
+    with account.database.transaction(read_only=True) as tx:
         waiting = tx.plain.select(
             Topup,
             """WHERE automatic AND status = 'open'
@@ -100,20 +100,20 @@ def run(gateway: Gateway) -> None:
         )
     for topup in waiting:
         try:
-            _charge(gateway, topup)
+            _charge(account, topup)
         except Unavailable as error:
             log.warning("auto top-up %s will be tried again: %s", topup.id, error)
 
 
-def _start(gateway: Gateway, key: int) -> None:
-    with gateway.database.transaction() as tx:
+def _start(account: StripeAccount, key: int) -> None:
+    with account.database.transaction() as tx:
         # Under the lock, a credit that has just landed is seen before another is asked for.
         tx.plain.run("SET LOCAL lock_timeout = '200ms'")
         tx.plain.run("SELECT FROM wallets WHERE tenant = %s FOR UPDATE", [key])
-        rule, wallet = rule_of(tx, key), standing(tx, key, gateway.billing.clock())
+        rule, wallet = rule_of(tx, key), standing(tx, key, account.billing.clock())
         if rule is None or rule.paused or wallet.postpaid or wallet.suspended:
             return
-        spent = charged_this_month(tx, tenants.by_key(tx, key), gateway.billing.clock())
+        spent = charged_this_month(tx, tenants.by_key(tx, key), account.billing.clock())
         if (
             wallet.balance - wallet.unpaid < rule.threshold
             and spent + rule.amount <= rule.monthly_cap
@@ -126,11 +126,11 @@ def _start(gateway: Gateway, key: int) -> None:
             )
 
 
-def _charge(gateway: Gateway, topup: Topup) -> None:
+def _charge(account: StripeAccount, topup: Topup) -> None:
     """Create the intent unconfirmed, store it, then confirm that one. An intent can succeed
     only once, so no retry, however late, charges twice."""
-    key, intents = [topup.tenant, topup.id], gateway.api.payment_intents
-    with gateway.database.transaction() as tx:
+    key, intents = [topup.tenant, topup.id], account.api.payment_intents
+    with account.database.transaction() as tx:
         if not tx.plain.run(
             """UPDATE topups SET attempt = attempt + 1, checked_at = now()
                WHERE tenant = %s AND id = %s AND attempt = %s AND status = 'open'""",
@@ -141,8 +141,8 @@ def _charge(gateway: Gateway, topup: Topup) -> None:
         rule = rule_of(tx, topup.tenant)
 
     params = {
-        "amount": topup.amount // gateway.currency.minor,
-        "currency": gateway.currency.code.lower(),
+        "amount": topup.amount // account.currency.minor,
+        "currency": account.currency.code.lower(),
         "customer": card.stripe_id,
         "payment_method": card.payment_method,
         "allowed_payment_method_types": ["card"],
@@ -161,9 +161,9 @@ def _charge(gateway: Gateway, topup: Topup) -> None:
                 )
             )
         except stripe.InvalidRequestError:
-            settlement.fail_unstarted(gateway, topup, "The saved card can no longer be charged.")
+            settlement.fail_unstarted(account, topup, "The saved card can no longer be charged.")
             return
-        with gateway.database.transaction() as tx:
+        with account.database.transaction() as tx:
             intent_id = tx.plain.value(
                 """UPDATE topups SET payment_intent = coalesce(payment_intent, %s)
                    WHERE tenant = %s AND id = %s AND status = 'open' RETURNING payment_intent""",
@@ -176,4 +176,4 @@ def _charge(gateway: Gateway, topup: Topup) -> None:
                 else:
                     options = {"idempotency_key": f"confirm:{topup.id}:{topup.attempt}"}
                     intents.confirm(intent_id, {"off_session": True}, options)
-    settlement.settle(gateway, topup.id)
+    settlement.settle(account, topup.id)

@@ -8,12 +8,12 @@ from engine.errors import Conflict, Invalid, Unavailable
 from engine.money import Nanos
 from engine.payments import settlement
 from engine.payments import topups as topup_rows
-from engine.payments.gateway import TOPUP_TAG, Gateway, Object, calling_stripe, every, once
 from engine.payments.topups import Topup
+from engine.stripe_api.account import TOPUP_TAG, Object, StripeAccount, calling_stripe, every, once
 
 
 def start(
-    gateway: Gateway,
+    account: StripeAccount,
     tenant: Tenant,
     amount: Nanos,
     return_url: Callable[[str], str],
@@ -23,14 +23,14 @@ def start(
     save_card: bool = False,
 ) -> Topup:
     """A top-up with its `checkout_url`. The same key gives the same top-up."""
-    gateway.currency.check_payable(amount, "amount")
+    account.currency.check_payable(amount, "amount")
     code = promotion_code.strip().upper() or None if promotion_code else None
-    topup = _repeated(gateway, tenant, idempotency_key)
+    topup = _repeated(account, tenant, idempotency_key)
     if topup is None:
-        promotion = _promotion(gateway, tenant, code, amount) if code else (None, 0)
+        promotion = _promotion(account, tenant, code, amount) if code else (None, 0)
         save_card = save_card and promotion[1] < amount
         topup_id = ids.new_topup(tenant.key)
-        with gateway.database.transaction() as tx:
+        with account.database.transaction() as tx:
             tx.plain.run(
                 """INSERT INTO topups (tenant, id, amount, idempotency_key, promotion_code,
                                        promotion_id, discount, save_card)
@@ -38,21 +38,21 @@ def start(
                 [tenant.key, topup_id, amount, idempotency_key, code, *promotion, save_card],
             )
             topup = topup_rows.find(tx, topup_id)
-        topup = topup or _repeated(gateway, tenant, idempotency_key)
+        topup = topup or _repeated(account, tenant, idempotency_key)
     if topup is None:
         raise _used(code)
     if (topup.amount, topup.promotion_code) != (amount, code):
         field = "amount" if topup.amount != amount else "promotion_code"
         raise Conflict(f"this Idempotency-Key was used with another {field}", field)
     if topup.session is None and topup.status == "open":
-        return _open_session(gateway, tenant, topup, return_url(topup.id))
+        return _open_session(account, tenant, topup, return_url(topup.id))
     return topup
 
 
-def _repeated(gateway: Gateway, tenant: Tenant, key: str | None) -> Topup | None:
+def _repeated(account: StripeAccount, tenant: Tenant, key: str | None) -> Topup | None:
     if key is None:
         return None
-    with gateway.database.transaction(read_only=True) as tx:
+    with account.database.transaction(read_only=True) as tx:
         return tx.plain.find(Topup, "WHERE tenant = %s AND idempotency_key = %s", [tenant.key, key])
 
 
@@ -60,17 +60,19 @@ def _used(code: str | None) -> Invalid:
     return Invalid(f"the code {code} has already been used", "promotion_code")
 
 
-def _promotion(gateway: Gateway, tenant: Tenant, code: str, amount: Nanos) -> tuple[str, Nanos]:
+def _promotion(
+    account: StripeAccount, tenant: Tenant, code: str, amount: Nanos
+) -> tuple[str, Nanos]:
     """The Stripe id and worth of a code. The customer picks the face value, so a percentage
     would be a discount of any size."""
-    currency, unknown = gateway.currency, Invalid("that code is not valid", "promotion_code")
-    if code not in gateway.settings.promotion_codes:
+    currency, unknown = account.currency, Invalid("that code is not valid", "promotion_code")
+    if code not in account.settings.promotion_codes:
         raise unknown
     with calling_stripe():
-        found = next(every(gateway.api.promotion_codes, code=code, active=True), None)
+        found = next(every(account.api.promotion_codes, code=code, active=True), None)
         if found is None:
             raise unknown
-        coupon = gateway.api.coupons.retrieve(found["promotion"]["coupon"]).to_dict()
+        coupon = account.api.coupons.retrieve(found["promotion"]["coupon"]).to_dict()
     if (
         not coupon["valid"]
         or not coupon["amount_off"]
@@ -85,7 +87,7 @@ def _promotion(gateway: Gateway, tenant: Tenant, code: str, amount: Nanos) -> tu
             "amount",
         )
 
-    with gateway.database.transaction() as tx:
+    with account.database.transaction() as tx:
         # A top-up that never got a session can no longer get one, and frees the code.
         tx.plain.run(
             """UPDATE topups SET status = 'expired'
@@ -99,21 +101,21 @@ def _promotion(gateway: Gateway, tenant: Tenant, code: str, amount: Nanos) -> tu
         )
     if earlier and earlier.status == "open":
         # An abandoned checkout must be unpayable before the code can be used again.
-        earlier = settlement.settle(gateway, earlier.id)
+        earlier = settlement.settle(account, earlier.id)
         if earlier and earlier.status == "open":
             with calling_stripe():
-                gateway.api.checkout.sessions.expire(earlier.session)
-            earlier = settlement.settle(gateway, earlier.id)
+                account.api.checkout.sessions.expire(earlier.session)
+            earlier = settlement.settle(account, earlier.id)
     if earlier and earlier.status not in ("failed", "expired"):
         raise _used(code)
     return found["id"], discount
 
 
-def _open_session(gateway: Gateway, tenant: Tenant, topup: Topup, return_url: str) -> Topup:
-    customer, key = gateway.customer(tenant), [topup.tenant, topup.id]
+def _open_session(account: StripeAccount, tenant: Tenant, topup: Topup, return_url: str) -> Topup:
+    customer, key = account.customer(tenant), [topup.tenant, topup.id]
     price: Object = {
-        "currency": gateway.currency.code.lower(),
-        "unit_amount": topup.amount // gateway.currency.minor,
+        "currency": account.currency.code.lower(),
+        "unit_amount": topup.amount // account.currency.minor,
         "product_data": {"name": "Wallet top-up"},
     }
     params: Object = {
@@ -131,22 +133,22 @@ def _open_session(gateway: Gateway, tenant: Tenant, topup: Topup, return_url: st
         params["allowed_payment_method_types"] = ["card"]
     if topup.promotion_id:
         params["discounts"] = [{"promotion_code": topup.promotion_id}]
-    if gateway.settings.automatic_tax:
+    if account.settings.automatic_tax:
         price["tax_behavior"] = "exclusive"
         params |= {"automatic_tax": {"enabled": True}, "customer_update": {"address": "auto"}}
 
-    sessions = gateway.api.checkout.sessions
+    sessions = account.api.checkout.sessions
     existing = every(sessions, customer=customer, status="open")
     try:
         with calling_stripe():
             session = once(existing, (TOPUP_TAG, topup.id), topup.attempt, sessions.create, params)
     except Unavailable:
-        with gateway.database.transaction() as tx:
+        with account.database.transaction() as tx:
             tx.plain.run(
                 "UPDATE topups SET attempt = attempt + 1 WHERE tenant = %s AND id = %s", key
             )
         raise
-    with gateway.database.transaction() as tx:
+    with account.database.transaction() as tx:
         # Only the stored session's address is ever given out, so no other can be paid.
         tx.plain.run(
             """UPDATE topups SET session = %s, checkout_url = %s, version = version + 1

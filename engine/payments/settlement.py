@@ -5,36 +5,36 @@ from engine.errors import Unavailable
 from engine.money import format_amount
 from engine.payments import state as states
 from engine.payments import topups as topup_rows
-from engine.payments.gateway import Gateway
 from engine.payments.state import State
 from engine.payments.topups import Topup
+from engine.stripe_api.account import StripeAccount
 from engine.tenants import alerts, tenants
 
 _MAX_READS = 8
 
 
-def settle(gateway: Gateway, topup_id: str) -> Topup | None:
+def settle(account: StripeAccount, topup_id: str) -> Topup | None:
     """Read the payment's present state and post the difference. None if it is not ours."""
     for _ in range(_MAX_READS):
-        with gateway.database.transaction(read_only=True) as tx:
+        with account.database.transaction(read_only=True) as tx:
             before = topup_rows.find(tx, topup_id)
         if before is None:
             return None
-        state = states.fetch(gateway, before)
+        state = states.fetch(account, before)
 
-        with gateway.database.transaction(by_key=True) as tx:
+        with account.database.transaction(by_key=True) as tx:
             tx.plain.run("SELECT FROM wallets WHERE tenant = %s FOR UPDATE", [before.tenant])
             topup = topup_rows.get(tx, before.tenant, topup_id)
             # If someone wrote while we read Stripe, theirs may be the later reading.
             if topup.version == before.version or agrees(topup, state):
-                _apply(gateway, tx, topup, state)
+                _apply(account, tx, topup, state)
                 return topup_rows.get(tx, topup.tenant, topup_id)
     raise Unavailable("the payment kept changing while it was read")
 
 
-def fail_unstarted(gateway: Gateway, topup: Topup, reason: str) -> None:
+def fail_unstarted(account: StripeAccount, topup: Topup, reason: str) -> None:
     """Give up on a top-up for which Stripe holds nothing that could be paid."""
-    with gateway.database.transaction() as tx:
+    with account.database.transaction() as tx:
         if (
             tx.plain.run(
                 """UPDATE topups SET status = 'failed', problem = %s, version = version + 1
@@ -44,7 +44,7 @@ def fail_unstarted(gateway: Gateway, topup: Topup, reason: str) -> None:
             )
             and topup.automatic
         ):
-            _failed(gateway, tx, topup, reason)
+            _failed(account, tx, topup, reason)
 
 
 def agrees(topup: Topup, state: State) -> bool:
@@ -52,7 +52,7 @@ def agrees(topup: Topup, state: State) -> bool:
     return ours == (state.status, state.refunded, state.disputed)
 
 
-def _apply(gateway: Gateway, tx: Tx, topup: Topup, state: State) -> None:
+def _apply(account: StripeAccount, tx: Tx, topup: Topup, state: State) -> None:
     key, intent = [topup.tenant, topup.id], state.intent or {}
     charge = intent.get("latest_charge") or {}
     tx.plain.run(
@@ -73,7 +73,7 @@ def _apply(gateway: Gateway, tx: Tx, topup: Topup, state: State) -> None:
     if agrees(topup, state):
         return
     if state.status == "failed":
-        _failed(gateway, tx, topup, state.problem or "The payment failed.")
+        _failed(account, tx, topup, state.problem or "The payment failed.")
     if (payment := state.payment) is None:
         return
 
@@ -96,10 +96,10 @@ def _apply(gateway: Gateway, tx: Tx, topup: Topup, state: State) -> None:
     if state.refunded + state.disputed > topup.refunded + topup.disputed:
         # Otherwise giving money back would at once charge the card again.
         _pause(tx, topup, "A payment was refunded or disputed.")
-    gateway.billing.collect_unpaid(tx, tenants.by_key(tx, topup.tenant))
+    account.billing.collect_unpaid(tx, tenants.by_key(tx, topup.tenant))
 
 
-def _failed(gateway: Gateway, tx: Tx, topup: Topup, reason: str) -> None:
+def _failed(account: StripeAccount, tx: Tx, topup: Topup, reason: str) -> None:
     if topup.automatic:
         _pause(tx, topup, reason)
     what = "An automatic top-up" if topup.automatic else "A top-up"
@@ -109,7 +109,7 @@ def _failed(gateway: Gateway, tx: Tx, topup: Topup, reason: str) -> None:
         topup.tenant,
         alerts.PAYMENT_FAILED,
         topup.id,
-        f"{what} of {gateway.currency.say(topup.amount)} failed. {reason}{paused}",
+        f"{what} of {account.currency.say(topup.amount)} failed. {reason}{paused}",
         topup_id=topup.id,
         amount=format_amount(topup.amount),
     )

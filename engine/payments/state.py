@@ -3,8 +3,15 @@
 from dataclasses import dataclass, replace
 
 from engine.money import Nanos
-from engine.payments.gateway import TOPUP_TAG, Gateway, Object, calling_stripe, every, tagged
 from engine.payments.topups import Payment, Topup
+from engine.stripe_api.account import (
+    TOPUP_TAG,
+    Object,
+    StripeAccount,
+    calling_stripe,
+    every,
+    tagged,
+)
 
 _REFUND_HAS_LEFT = {"pending", "requires_action", "succeeded"}
 _DISPUTE_HAS_LEFT = {
@@ -26,8 +33,8 @@ class State:
     intent: Object | None = None
 
 
-def fetch(gateway: Gateway, topup: Topup) -> State:
-    api = gateway.api
+def fetch(account: StripeAccount, topup: Topup) -> State:
+    api = account.api
     with calling_stripe():
         session = api.checkout.sessions.retrieve(topup.session).to_dict() if topup.session else None
         intent_id = session["payment_intent"] if session else topup.payment_intent
@@ -39,11 +46,11 @@ def fetch(gateway: Gateway, topup: Topup) -> State:
         if intent and intent["status"] == "succeeded":
             refunds = list(every(api.refunds, payment_intent=intent_id))
             disputes = list(every(api.disputes, payment_intent=intent_id))
-    return judge(gateway, topup, session, intent, refunds, disputes)
+    return judge(account, topup, session, intent, refunds, disputes)
 
 
 def judge(
-    gateway: Gateway,
+    account: StripeAccount,
     topup: Topup,
     session: Object | None,
     intent: Object | None,
@@ -58,7 +65,7 @@ def judge(
     if status != "paid":
         return State(status, problem=error.get("message"), intent=intent)
 
-    minor = gateway.currency.minor
+    minor = account.currency.minor
     if session:
         details = session["total_details"]
         face, paid = session["amount_subtotal"] * minor, session["amount_total"] * minor
@@ -75,8 +82,8 @@ def judge(
             tagged(source, TOPUP_TAG) != topup.id or source.get("mode", "payment") != "payment",
             "purpose",
         ),
-        (source["livemode"] != gateway.live, "mode"),
-        (source["currency"] != gateway.currency.code.lower(), "currency"),
+        (source["livemode"] != account.live, "mode"),
+        (source["currency"] != account.currency.code.lower(), "currency"),
         (face != topup.amount or paid != face - discount + tax, "amount"),
         (discount > topup.discount, "discount"),
     ]:

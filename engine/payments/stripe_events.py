@@ -11,8 +11,15 @@ from engine.core.periods import utcnow
 from engine.errors import Unavailable
 from engine.invoicing import collection as invoicing
 from engine.payments import settlement
-from engine.payments.gateway import TOPUP_TAG, Gateway, Object, calling_stripe, every, tagged
 from engine.payments.topups import Topup
+from engine.stripe_api.account import (
+    TOPUP_TAG,
+    Object,
+    StripeAccount,
+    calling_stripe,
+    every,
+    tagged,
+)
 
 EVENT_TYPES = (
     "checkout.session.completed",
@@ -42,63 +49,63 @@ _EVENTS_KEPT_SECONDS = 29 * 86_400
 log = logging.getLogger(__name__)
 
 
-def _subject(gateway: Gateway, event: Object) -> str | None:
+def _subject(account: StripeAccount, event: Object) -> str | None:
     """The top-up, or Stripe invoice, that an event is about. The account may be shared with
     other software, so this may still turn out not to be ours."""
     about = (event.get("data") or {}).get("object") or {}
-    if event.get("livemode") != gateway.live:
+    if event.get("livemode") != account.live:
         return None
     if about.get("object") == "invoice":
         return str(about.get("id"))
     if topup_id := tagged(about, TOPUP_TAG):
         return topup_id
     if isinstance(intent := about.get("payment_intent"), str):
-        with gateway.database.transaction(read_only=True) as tx:
+        with account.database.transaction(read_only=True) as tx:
             topup_id = tx.plain.value("SELECT id FROM topups WHERE payment_intent = %s", [intent])
     return topup_id
 
 
-def _read(gateway: Gateway, subject: str) -> None:
+def _read(account: StripeAccount, subject: str) -> None:
     if ids.split(subject):
-        settlement.settle(gateway, subject)
+        settlement.settle(account, subject)
     else:
-        invoicing.refresh(gateway, subject)
+        invoicing.refresh(account, subject)
 
 
-def follow(gateway: Gateway, event: Object) -> None:
-    if subject := _subject(gateway, event):
-        _read(gateway, subject)
+def follow(account: StripeAccount, event: Object) -> None:
+    if subject := _subject(account, event):
+        _read(account, subject)
 
 
-def sweep(gateway: Gateway, memo: dict[str, Any] | None = None) -> dict[str, Any]:
+def sweep(account: StripeAccount, memo: dict[str, Any] | None = None) -> dict[str, Any]:
     """Find what was missed since the sweep that returned `memo`; without one, check everything."""
     started, memo = int(time.time()), memo or {}
     everything = memo.get("at", 0) < started - _EVENTS_KEPT_SECONDS
-    subjects = [*memo.get("retry", ()), *_worth_reading(gateway, everything)]
+    subjects = [*memo.get("retry", ()), *_worth_reading(account, everything)]
     seen, listed = set(memo.get("seen", ())), []
     if not everything:
         created = {"gte": memo["at"] - _OVERLAP_SECONDS}
         with calling_stripe():
-            for event in every(gateway.api.events, created=created, types=list(EVENT_TYPES)):
+            for event in every(account.api.events, created=created, types=list(EVENT_TYPES)):
                 if event["created"] >= started - _OVERLAP_SECONDS:
                     listed.append(event["id"])
-                if event["id"] not in seen and (subject := _subject(gateway, event)):
+                if event["id"] not in seen and (subject := _subject(account, event)):
                     subjects.append(subject)
 
     retry = []
     for subject in dict.fromkeys(subjects):
         try:
-            _read(gateway, subject)
+            _read(account, subject)
         except Unavailable as error:
             log.warning("%s will be read again: %s", subject, error)
             retry.append(subject)
     return {"at": started, "seen": listed, "retry": retry}
 
 
-def _worth_reading(gateway: Gateway, everything: bool) -> Iterator[str]:
+def _worth_reading(account: StripeAccount, everything: bool) -> Iterator[str]:
     stale = "status IN ('open', 'processing') AND checked_at < now() - interval '1 hour'"
     unpaid = "SELECT stripe_id FROM invoice_collections WHERE status <> 'paid' AND stripe_id > ''"
-    with gateway.database.transaction(read_only=True) as tx:
+    with account.database.transaction(read_only=True) as tx:
         topups = tx.plain.select(Topup, "" if everything else f"WHERE {stale}")
         invoices = tx.plain.column(unpaid) if everything else []
     yield from invoices
@@ -106,4 +113,4 @@ def _worth_reading(gateway: Gateway, everything: bool) -> Iterator[str]:
         if topup.session or topup.payment_intent:
             yield topup.id
         elif not topup.automatic and topup.created_at < utcnow() - timedelta(hours=1):
-            settlement.fail_unstarted(gateway, topup, "Checkout could not be opened.")
+            settlement.fail_unstarted(account, topup, "Checkout could not be opened.")

@@ -119,7 +119,7 @@ def start_topup(call: Call, new: schemas.NewTopup) -> tuple[int, Any]:
     """Open a Stripe Checkout for a top-up. It honours `Idempotency-Key`."""
     tenant, key = call.tenant(), request.headers.get("Idempotency-Key")
     topup = checkout.start(
-        runtime().gateway,
+        runtime().stripe_account,
         tenant,
         parse_amount(new.amount, "amount"),
         lambda topup_id: absolute(url_for("stripe.returned", topup_id=topup_id)),

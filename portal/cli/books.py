@@ -89,7 +89,7 @@ def reconcile() -> None:
 
     with session.connected() as runtime:
         with session.progress("Rows compared", verify.size(runtime.payments)) as advance:
-            report = reconcile(runtime.gateway, utcnow(), advance)
+            report = reconcile(runtime.stripe_account, utcnow(), advance)
         held = runtime.deployment.currency.say(report.unreported_amount)
     for drift in report.drifts:
         click.echo(str(drift))

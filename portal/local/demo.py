@@ -109,7 +109,7 @@ def _fill(runtime: Runtime, password: str) -> str:
             raise RuntimeError(f"sample usage was refused: {refused.detail}")
         if name == "acme" and not paid[-1].refunded:
             step = runtime.deployment.currency.minor
-            runtime.gateway.api.refunds.create(
+            runtime.stripe_account.api.refunds.create(
                 {"payment_intent": paid[-1].payment_intent, "amount": 20 * UNIT // step}
             )
     _invoice(runtime, made["northwind"], now)
@@ -129,13 +129,13 @@ def _fill(runtime: Runtime, password: str) -> str:
                 "max_output_tokens": output,
             }
         )
-    upkeep.catch_up(runtime.gateway.billing)
+    upkeep.catch_up(runtime.payments_billing)
     return secret
 
 
 def _top_up(runtime: Runtime, tenant: Tenant, number: int, amount: int) -> Topup:
     topup = checkout.start(
-        runtime.gateway,
+        runtime.stripe_account,
         tenant,
         amount * UNIT,
         lambda topup_id: f"{runtime.settings.listen_url}/checkout/{topup_id}/return",
@@ -148,7 +148,7 @@ def _top_up(runtime: Runtime, tenant: Tenant, number: int, amount: int) -> Topup
         buyer.post(
             topup.checkout_url or "", card, allow_redirects=False, timeout=30
         ).raise_for_status()
-    return settlement.settle(runtime.gateway, topup.id) or topup
+    return settlement.settle(runtime.stripe_account, topup.id) or topup
 
 
 def _history(
@@ -204,9 +204,9 @@ def _invoice(runtime: Runtime, tenant: Tenant, now: datetime) -> None:
         [straggler | {"units": 340, "occurred_at": occurred_at, "user": "user-1002"}]
     )
     invoices.close(runtime.payments, tenant, last, now)
-    invoicing.send_due(runtime.gateway)
+    invoicing.send_due(runtime.stripe_account)
     with runtime.payments.transaction(read_only=True) as tx:
         sent = invoices.collections(tx, tenant.key)
     for month, collection in sent.items():
         if month < last and collection.hosted_url and collection.status == "open":
-            runtime.gateway.api.invoices.pay(collection.stripe_id)
+            runtime.stripe_account.api.invoices.pay(collection.stripe_id)

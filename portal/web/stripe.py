@@ -18,14 +18,14 @@ blueprint = Blueprint("stripe", __name__)
 
 @blueprint.post("/webhooks/stripe")
 def webhook() -> ResponseReturnValue:
-    gateway = runtime().gateway
+    account = runtime().stripe_account
     try:
-        event = gateway.verified_event(
+        event = account.verified_event(
             request.get_data(), request.headers.get("Stripe-Signature", "")
         )
     except Invalid as error:
         raise BadRequest(error.detail) from None
-    stripe_events.follow(gateway, event)
+    stripe_events.follow(account, event)
     return {"received": True}
 
 
@@ -37,7 +37,7 @@ def returned(topup_id: str) -> ResponseReturnValue:
         tenant = tenants.by_key(tx, topup.tenant)
     if topup.status in ("open", "processing"):
         with suppress(Unavailable):
-            topup = settlement.settle(runtime().gateway, topup_id) or topup
+            topup = settlement.settle(runtime().stripe_account, topup_id) or topup
     if (who := access.anyone()) and tenant.key in who.roles:
         return access.see("topups.detail", tenant=tenant.id, topup_id=topup_id)
     return render_template("auth/returned.html", status=topup.status)

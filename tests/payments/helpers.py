@@ -7,4 +7,6 @@ SECRET = "whsec_for_tests"
 
 def refund(site, topup, cents=None):
     amount = {"amount": cents} if cents else {}
-    return site.gateway.api.refunds.create({"payment_intent": topup.payment_intent} | amount).id
+    return site.stripe_account.api.refunds.create(
+        {"payment_intent": topup.payment_intent} | amount
+    ).id

@@ -37,7 +37,9 @@ def status(site, topup):
 
 
 def dispute_of(site, topup):
-    return site.gateway.api.disputes.list({"payment_intent": topup.payment_intent}).data[0].id
+    return (
+        site.stripe_account.api.disputes.list({"payment_intent": topup.payment_intent}).data[0].id
+    )
 
 
 def webhook(site, about, secret=SECRET, at=None, **fields):
@@ -55,7 +57,7 @@ def paid_unseen(site, tenant, amount, card=CARD):
     site.control("controls", drop=1)
     topup = site.start_topup(tenant, amount)
     site.pay(topup.checkout_url, card)
-    return topup, site.gateway.api.checkout.sessions.retrieve(topup.session).to_dict()
+    return topup, site.stripe_account.api.checkout.sessions.retrieve(topup.session).to_dict()
 
 
 def test_a_repeated_request_opens_one_checkout_and_credits_once(shop):
@@ -74,8 +76,8 @@ def test_a_repeated_request_opens_one_checkout_and_credits_once(shop):
 
     assert kinds(shop, tenant) == [("topup", "100.00")]
     assert ask("100.00").json()["status"] == "paid"
-    customer = shop.gateway.customer(tenant)
-    assert len(shop.gateway.api.checkout.sessions.list({"customer": customer}).data) == 1
+    customer = shop.stripe_account.customer(tenant)
+    assert len(shop.stripe_account.api.checkout.sessions.list({"customer": customer}).data) == 1
 
 
 def test_one_payment_delivered_five_times_at_once_under_two_ids_is_credited_once(shop):
@@ -127,12 +129,12 @@ def test_a_payment_in_another_amount_currency_or_mode_is_not_credited(shop, chan
         [json.dumps(change), topup.session],
     )
 
-    assert settlement.settle(shop.gateway, topup.id).status == "mismatch"
+    assert settlement.settle(shop.stripe_account, topup.id).status == "mismatch"
     assert shop.balance(tenant) == 0
 
 
 def test_the_return_from_checkout_and_the_sweep_each_find_a_lost_webhook(shop):
-    tenant, memo = shop.tenant(), stripe_events.sweep(shop.gateway)
+    tenant, memo = shop.tenant(), stripe_events.sweep(shop.stripe_account)
     first, _ = paid_unseen(shop, tenant, "10")
     paid_unseen(shop, tenant, "20", DISPUTED)
     assert shop.balance(tenant) == 0
@@ -144,7 +146,7 @@ def test_the_return_from_checkout_and_the_sweep_each_find_a_lost_webhook(shop):
     refund(shop, status(shop, first), 400)
     assert shop.balance(tenant) == usd("10")
     shop.control("controls", failures=[{"call": "GET /v1/refunds"}])
-    stripe_events.sweep(shop.gateway, stripe_events.sweep(shop.gateway, memo))
+    stripe_events.sweep(shop.stripe_account, stripe_events.sweep(shop.stripe_account, memo))
 
     assert sorted(kinds(shop, tenant)) == [
         ("dispute", "-20.00"),
@@ -166,7 +168,7 @@ def test_declined_delayed_failed_and_expired_payments(shop):
 
     shop.control(f"payment_intents/{status(shop, slow).payment_intent}/succeed")
     shop.control(f"payment_intents/{status(shop, bounced).payment_intent}/fail")
-    shop.gateway.api.checkout.sessions.expire(abandoned.session)
+    shop.stripe_account.api.checkout.sessions.expire(abandoned.session)
     shop.pay(abandoned.checkout_url)
 
     assert [status(shop, t).status for t in (slow, bounced, abandoned)] == [
@@ -216,7 +218,7 @@ def test_failed_refunds_inquiries_and_disputes_won_and_lost(shop):
 
 
 def test_only_listed_fixed_amount_codes_are_accepted_once_for_each_tenant(shop):
-    api, tenant = shop.gateway.api, shop.tenant()
+    api, tenant = shop.stripe_account.api, shop.tenant()
     for code, terms in [
         ("HALF", {"percent_off": 50}),
         ("EUROS", {"amount_off": 100, "currency": "eur"}),
@@ -262,9 +264,11 @@ def test_checkout_recovers_from_a_stored_500_without_a_second_object(shop, call,
     topup = shop.start_topup(tenant, "5", idempotency_key="k")
 
     customers = [
-        c for c in shop.gateway.api.customers.list().data if c.metadata["tenant"] == tenant.id
+        c
+        for c in shop.stripe_account.api.customers.list().data
+        if c.metadata["tenant"] == tenant.id
     ]
-    [session] = shop.gateway.api.checkout.sessions.list({"customer": customers[0].id}).data
+    [session] = shop.stripe_account.api.checkout.sessions.list({"customer": customers[0].id}).data
     assert (len(customers), session.id) == (1, topup.session)
 
 
@@ -289,7 +293,11 @@ def implied_by_stripe(api, session_id):
 @pytest.mark.parametrize("seed", range(4))
 def test_random_histories_with_unreliable_webhooks_end_as_stripe_implies(new_site, seed):
     site = new_site(stripe_tax="on" if seed % 2 else "off").serve("--no-worker")
-    chance, api, memo = random.Random(seed), site.gateway.api, stripe_events.sweep(site.gateway)
+    chance, api, memo = (
+        random.Random(seed),
+        site.stripe_account.api,
+        stripe_events.sweep(site.stripe_account),
+    )
     site.control("controls", hold=True, shuffle=True, duplicate=0.4, drop=0.5, seed=seed)
     tenants, topups = [site.tenant() for _ in range(3)], []
     outcomes = [
@@ -344,7 +352,9 @@ def test_random_histories_with_unreliable_webhooks_end_as_stripe_implies(new_sit
                 }[deed]
             )
 
-    race(2, lambda n: site.control("flush") if n else stripe_events.sweep(site.gateway, memo))
+    race(
+        2, lambda n: site.control("flush") if n else stripe_events.sweep(site.stripe_account, memo)
+    )
 
     for tenant in tenants:
         [(spent,)] = site.sql(
@@ -358,7 +368,7 @@ def test_random_histories_with_unreliable_webhooks_end_as_stripe_implies(new_sit
     )
     assert {kind for kind, _, _ in running} >= {"topup", "refund", "dispute"}
     assert all(0 <= net <= face for _, net, face in running)
-    assert site.faults() == reconcile(site.gateway, utcnow()).drifts == []
+    assert site.faults() == reconcile(site.stripe_account, utcnow()).drifts == []
 
 
 def test_the_worker_inside_serve_sweeps_and_the_stand_in_survives_a_restart(new_site):

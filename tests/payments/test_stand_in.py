@@ -35,9 +35,9 @@ def test_the_stand_in_refuses_what_the_sdk_does_not_define(shop):
 
 @pytest.mark.skipif(not SHARED.exists(), reason="Stripe's samples are not beside the checkout")
 def test_the_stand_ins_objects_have_stripes_shapes(shop):
-    tenant, api = shop.tenant(email="a@example.com"), shop.gateway.api
+    tenant, api = shop.tenant(email="a@example.com"), shop.stripe_account.api
     refund(shop, shop.top_up(tenant, "5", INQUIRY), 100)
-    customer = {"customer": shop.gateway.customer(tenant), "currency": "usd"}
+    customer = {"customer": shop.stripe_account.customer(tenant), "currency": "usd"}
     api.invoice_items.create(
         customer | {"amount": 100, "invoice": api.invoices.create(customer).id}
     )

@@ -146,7 +146,7 @@ def test_an_invoice_waits_for_an_email_is_sent_and_its_fate_comes_back(site):
     tenant = postpaid(site, email=None)
     site.billing.debit([event(tenant, 1234, occurred_at=during(LAST))])
     close(site, tenant, LAST)
-    invoicing.send_due(site.gateway)
+    invoicing.send_due(site.stripe_account)
     assert (
         "no email address"
         in site.browser("support")
@@ -155,9 +155,11 @@ def test_an_invoice_waits_for_an_email_is_sent_and_its_fate_comes_back(site):
     )
 
     site.api.request("PATCH", f"/v1/tenants/{tenant.id}", {"email": "ap@example.com"})
-    invoicing.send_due(site.gateway)
+    invoicing.send_due(site.stripe_account)
 
-    [sent] = site.gateway.api.invoices.list({"customer": site.gateway.customer(tenant)}).data
+    [sent] = site.stripe_account.api.invoices.list(
+        {"customer": site.stripe_account.customer(tenant)}
+    ).data
     assert (sent.status, sent.total, sent.collection_method, sent.customer_email) == (
         "open",
         1234,
@@ -219,9 +221,9 @@ def request(*args, **options):
         os.kill(os.getpid(), 9)
     return reply
 
-gateway = runtime.Runtime(replace(settings.load(), stand_in_url=url)).gateway
+account = runtime.Runtime(replace(settings.load(), stand_in_url=url)).stripe_account
 stripe.RequestsClient.request = request
-invoicing.send_due(gateway)
+invoicing.send_due(account)
 """
 
 
@@ -259,7 +261,7 @@ def test_killed_around_each_stripe_call_with_racing_closes_every_event_is_invoic
             site.sql(
                 "UPDATE invoice_collections SET next_attempt_at = now() WHERE next_attempt_at > now()"
             )
-            race(2, lambda _: invoicing.send_due(site.gateway))
+            race(2, lambda _: invoicing.send_due(site.stripe_account))
             if killed.returncode != -9:
                 break
     finally:
@@ -279,7 +281,9 @@ def test_killed_around_each_stripe_call_with_racing_closes_every_event_is_invoic
         assert on == Counter(
             {None: site.wallet(tenant).unbilled} | {i["id"]: usd(i["total"]) for i in ours}
         )
-        theirs = site.gateway.api.invoices.list({"customer": site.gateway.customer(tenant)}).data
+        theirs = site.stripe_account.api.invoices.list(
+            {"customer": site.stripe_account.customer(tenant)}
+        ).data
         assert sorted(
             (i.metadata["turnledger_invoice"], i.status, i.total) for i in theirs
         ) == sorted(
@@ -287,8 +291,8 @@ def test_killed_around_each_stripe_call_with_racing_closes_every_event_is_invoic
             for i in ours
             if i["status"] != "carried"
         )
-    assert len(site.gateway.api.customers.list({"limit": 100}).data) == len(everyone)
-    assert reconcile(site.gateway, utcnow()).drifts == []
+    assert len(site.stripe_account.api.customers.list({"limit": 100}).data) == len(everyone)
+    assert reconcile(site.stripe_account, utcnow()).drifts == []
 
 
 @pytest.mark.parametrize(
@@ -296,19 +300,21 @@ def test_killed_around_each_stripe_call_with_racing_closes_every_event_is_invoic
 )
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_a_stored_500_does_not_block_or_double_an_invoice(site, call, when):
-    invoicing.send_due(site.gateway)
+    invoicing.send_due(site.stripe_account)
     tenant = postpaid(site)
     site.billing.debit([event(tenant, 100, occurred_at=during(LAST))])
     close(site, tenant, LAST)
     site.control("controls", failures=[{"call": call, "when": when}])
 
     for _ in range(2):
-        invoicing.send_due(site.gateway)
+        invoicing.send_due(site.stripe_account)
         site.sql(
             "UPDATE invoice_collections SET next_attempt_at = now() WHERE next_attempt_at > now()"
         )
 
-    theirs = site.gateway.api.invoices.list({"customer": site.gateway.customer(tenant)}).data
+    theirs = site.stripe_account.api.invoices.list(
+        {"customer": site.stripe_account.customer(tenant)}
+    ).data
     assert [(invoice.status, invoice.total) for invoice in theirs] == [("open", 100)]
 
 

@@ -52,9 +52,9 @@ def test_a_drift_planted_in_each_comparison_is_found(new_site):
             [event(tenant, 5, occurred_at=during(LAST)), event(tenant), event(tenant)]
         )
     Billing(site.runtime.ingest, lambda: utcnow() - DAY).hold(hold(tenant, "0.40"))
-    invoicing.send_due(site.gateway)
+    invoicing.send_due(site.stripe_account)
     site.roll_up()
-    stripe_events.sweep(site.gateway)
+    stripe_events.sweep(site.stripe_account)
     clean = site.cli("reconcile")
     assert (
         clean.returncode,
@@ -81,7 +81,7 @@ def test_a_drift_planted_in_each_comparison_is_found(new_site):
 
     found = {
         (drift.tenant, drift.check, drift.amount)
-        for drift in reconcile(site.gateway, utcnow()).drifts
+        for drift in reconcile(site.stripe_account, utcnow()).drifts
     }
 
     assert found >= {

@@ -9,8 +9,8 @@ from engine.core.validation import check_name
 from engine.errors import NotFound
 from engine.payments import auto_topup, checkout
 from engine.payments import topups as topup_rows
-from engine.payments.gateway import calling_stripe
 from engine.reporting import ledger
+from engine.stripe_api.account import calling_stripe
 from engine.tenants import wallets
 from portal.context import absolute, runtime
 from portal.web import form_values
@@ -38,7 +38,7 @@ def page(access: Access) -> str:
         card=card,
         charged=charged,
         presets=[smallest * times for times in _PRESETS_IN_SMALLEST_PAYMENTS],
-        stripe=runtime().gateway.settings,
+        stripe=runtime().stripe_account.settings,
         attempt=secrets.token_hex(16),
     )
 
@@ -47,11 +47,11 @@ def page(access: Access) -> str:
 @for_tenant("owner")
 @form_of("topups.page")
 def start(access: Access) -> Response:
-    gateway = runtime().gateway
-    amount = form_values.amount(field("amount"), "amount", gateway.currency)
+    account = runtime().stripe_account
+    amount = form_values.amount(field("amount"), "amount", account.currency)
     choices = f"{amount} {field('promotion_code')[:60]} {bool(field('save_card'))}"
     topup = checkout.start(
-        gateway,
+        account,
         access.tenant,
         amount,
         lambda topup_id: absolute(url_for("stripe.returned", topup_id=topup_id)),
@@ -63,7 +63,7 @@ def start(access: Access) -> Response:
         save_card=bool(field("save_card")),
     )
     with access.write() as tx:
-        access.record(tx, "top-up started", f"{topup.id} {gateway.currency.say(amount)}")
+        access.record(tx, "top-up started", f"{topup.id} {account.currency.say(amount)}")
     if topup.status == "open" and topup.checkout_url:
         return go(topup.checkout_url)
     return see("topups.detail", topup_id=topup.id)
@@ -87,7 +87,9 @@ def receipt(access: Access, topup_id: str) -> Response:
     with access.read() as tx:
         topup = topup_rows.get(tx, access.key, topup_id)
     with calling_stripe():
-        url = topup.charge and runtime().gateway.api.charges.retrieve(topup.charge).receipt_url
+        url = (
+            topup.charge and runtime().stripe_account.api.charges.retrieve(topup.charge).receipt_url
+        )
     if not url:
         raise NotFound("this top-up has no receipt")
     return go(url)
@@ -97,14 +99,14 @@ def receipt(access: Access, topup_id: str) -> Response:
 @for_tenant("owner")
 @form_of("topups.page")
 def enable_auto(access: Access) -> str:
-    gateway = runtime().gateway
+    account = runtime().stripe_account
     amounts = [
-        form_values.amount(field(n), n, gateway.currency)
+        form_values.amount(field(n), n, account.currency)
         for n in ("threshold", "refill", "monthly_cap")
     ]
-    auto_topup.enable(gateway, auto_topup.Rule(access.key, amounts[0], amounts[1], amounts[2]))
+    auto_topup.enable(account, auto_topup.Rule(access.key, amounts[0], amounts[1], amounts[2]))
     with access.write() as tx:
-        detail = "below {}, add {}, up to {} a month".format(*map(gateway.currency.say, amounts))
+        detail = "below {}, add {}, up to {} a month".format(*map(account.currency.say, amounts))
         access.record(tx, "auto top-up set", detail)
     return "Auto top-up is on."
 
@@ -113,7 +115,7 @@ def enable_auto(access: Access) -> str:
 @for_tenant("owner")
 @form_of("topups.page")
 def disable_auto(access: Access) -> str:
-    auto_topup.disable(runtime().gateway, access.key)
+    auto_topup.disable(runtime().stripe_account, access.key)
     with access.write() as tx:
         access.record(tx, "auto top-up turned off")
     return "Auto top-up is off."

@@ -16,7 +16,7 @@ from engine.invoicing import invoices
 from engine.metering import refusals
 from engine.metering.holds import Hold, UnpaidTurn
 from engine.payments import topups as topup_rows
-from engine.payments.gateway import calling_stripe
+from engine.stripe_api.account import calling_stripe
 from engine.tenants import tenants, wallets
 from portal.accounts import search
 from portal.context import runtime
@@ -34,7 +34,7 @@ def named(tx: Tx, keys: set[int]) -> dict[int, Tenant]:
 def _payment_behind(text: str) -> str:
     """Refunds and disputes are Stripe's to know; each names the payment that we store."""
     if re.fullmatch(r"(re|pyr|dp|du)_\w+", text, re.ASCII):
-        api = runtime().gateway.api
+        api = runtime().stripe_account.api
         with suppress(Unavailable), calling_stripe():
             found = (api.disputes if text[0] == "d" else api.refunds).retrieve(text)
             return found.payment_intent or text

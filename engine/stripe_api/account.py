@@ -44,8 +44,10 @@ class StripeSettings:
             raise Misconfigured("a sandbox talks to the stand-in, and nothing else does")
 
 
-class Gateway:
-    """Stripe and the `payments` role. No call to Stripe is made inside a transaction."""
+class StripeAccount:
+    """The operator's account at Stripe, and the `payments` role that records what it says.
+
+    No call to Stripe is made inside a transaction."""
 
     def __init__(self, billing: Billing, deployment: Deployment, settings: StripeSettings) -> None:
         settings.check(deployment)
