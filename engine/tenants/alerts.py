@@ -1,5 +1,6 @@
 """Alerts. Each is raised in the transaction that saw its cause, once for each crossing."""
 
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
@@ -9,10 +10,34 @@ from engine.money import Currency, Nanos, format_amount
 
 LOW_BALANCE = "wallet.low_balance"
 EMPTY = "wallet.empty"
+BUDGET_LOW = "budget.low"
 BUDGET_REACHED = "budget.reached"
 PAYMENT_FAILED = "payment.failed"
 INVOICE_CLOSED = "invoice.closed"
 DRIFT_FOUND = "reconciliation.drift"
+
+
+@dataclass(frozen=True, slots=True)
+class Kind:
+    """How a kind of alert is emailed. It goes to the tenant or, `for_staff`, to the operators.
+
+    The email links to the top-up or invoice that the alert's data names, and otherwise to `page`.
+    """
+
+    subject: str
+    page: str = ""
+    for_staff: bool = False
+
+
+KINDS = {
+    LOW_BALANCE: Kind("Low balance", "topup"),
+    EMPTY: Kind("Wallet empty", "topup"),
+    BUDGET_LOW: Kind("Budget nearly used up", "limits"),
+    BUDGET_REACHED: Kind("Budget used up", "limits"),
+    PAYMENT_FAILED: Kind("Payment failed"),
+    INVOICE_CLOSED: Kind("Invoice closed"),
+    DRIFT_FOUND: Kind("Drift found", "reconciliation", for_staff=True),
+}
 
 # Stands in for a tenant when drift belongs to the deployment as a whole.
 NO_TENANT = 0

@@ -26,14 +26,6 @@ from portal.runtime import Runtime
 RETRY_SECONDS = (5, 60, 300, 1800, 7200, 18_000, 36_000, 86_400)
 _TIMEOUT_SECONDS = 10
 _PER_RUN = 200
-_SUBJECTS = {
-    alerts.LOW_BALANCE: "Low balance",
-    alerts.EMPTY: "Wallet empty",
-    alerts.BUDGET_REACHED: "Budget reached",
-    alerts.PAYMENT_FAILED: "Payment failed",
-    alerts.INVOICE_CLOSED: "Invoice closed",
-    alerts.DRIFT_FOUND: "Drift found",
-}
 
 
 class Message(Model):
@@ -118,7 +110,7 @@ def queue_alerts(runtime: Runtime) -> None:
             # Drift is the operator's business, not the customer's.
             audience = None if alert.kind == alerts.DRIFT_FOUND else tenant
             page = f"/t/{audience.id}/" if audience else "/staff/reconciliation"
-            subject = _SUBJECTS[alert.kind] + (f": {tenant.name}" if tenant else "")
+            subject = alerts.KINDS[alert.kind].subject + (f": {tenant.name}" if tenant else "")
             for address in _recipients(tx, audience):
                 queue(
                     tx,
