@@ -52,9 +52,10 @@ READ_PAGE = """() => ({
   links: [...document.querySelectorAll('a[href]')].map(a => new URL(a.getAttribute('href'), location).href),
   forms: [...document.forms].filter(f => f.getAttribute('method') === 'post').map(f => [
     new URL(f.getAttribute('action'), location).pathname,
-    [...new Set([...f.elements].map(e => e.name).filter(n => n && n !== 'csrf_token'))].sort().join(' ')]),
+    [...new Set([...f.elements].map(e => e.name)
+      .filter(n => n && !/^(csrf_token|form_id|was[.].*)$/.test(n)))].sort().join(' ')]),
   loose: [...document.querySelectorAll('button, input, select, textarea, [contenteditable]')]
-    .filter(e => !e.form).length,
+    .filter(e => !e.form && !e.matches('.menu-button, .copy')).length,
 })"""
 
 

@@ -9,7 +9,12 @@ from urllib.parse import urlsplit
 import msgspec
 from flask import Flask, Response, g, make_response, render_template, request
 from flask_wtf.csrf import CSRFError, CSRFProtect
-from werkzeug.exceptions import HTTPException, MethodNotAllowed, SecurityError
+from werkzeug.exceptions import (
+    HTTPException,
+    MethodNotAllowed,
+    RequestEntityTooLarge,
+    SecurityError,
+)
 from werkzeug.middleware.proxy_fix import ProxyFix
 
 from engine import errors
@@ -18,7 +23,7 @@ from portal.api.operations import api
 from portal.context import runtime
 from portal.runtime import Runtime
 from portal.server import metrics
-from portal.web import access, formats, pages, stripe
+from portal.web import access, formats, forms, pages, resubmission, stripe
 
 # A wheel carries the templates and static files inside the package; a checkout, beside it.
 _PACKAGE = Path(__file__).parent
@@ -51,9 +56,11 @@ def create_app(rt: Runtime) -> Flask:
     app.before_request(_begin)
     app.after_request(_finish)
     csrf = CSRFProtect(app)
+    resubmission.install(app)
     access.login_manager.init_app(app)
     app.url_defaults(access.add_tenant)
     formats.install(app)
+    forms.install(app)
     openapi.document()
     for blueprint in (api, *pages.BLUEPRINTS):
         app.register_blueprint(blueprint)
@@ -85,8 +92,8 @@ def _finish(response: Response) -> Response:
         {
             "Content-Security-Policy": (
                 "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
-                f"connect-src 'self'; form-action 'self' {checkout}; base-uri 'none'; "
-                "frame-ancestors 'none'"
+                f"font-src 'self'; connect-src 'self'; form-action 'self' {checkout}; "
+                "base-uri 'none'; frame-ancestors 'none'"
             ),
             "X-Content-Type-Options": "nosniff",
             "Referrer-Policy": "same-origin",
@@ -113,6 +120,8 @@ def _problem(error: Exception) -> schemas.Problem:
     if isinstance(error, CSRFError):
         detail = "this form has expired; go back, reload the page and try again"
         return problems.document("invalid_request", detail, status=400)
+    if isinstance(error, RequestEntityTooLarge):
+        return problems.document("too_large", "that is too large to send; go back and send less")
     if isinstance(error, HTTPException):
         status = error.code or 500
         code = next((c for c, s in problems.STATUSES.items() if s == status), "invalid_request")

@@ -22,3 +22,25 @@ async function look(round) {
   if (round < 120) setTimeout(look, 1000 + 250 * round, round + 1);
 }
 if (watched) setTimeout(look, 1000, 1);
+
+// The server makes a second send harmless; this shows that the first is under way.
+addEventListener("submit", (event) => {
+  if (event.target.method === "post") event.target.setAttribute("aria-busy", "true");
+});
+addEventListener("pageshow", () => {
+  for (const form of document.forms) form.removeAttribute("aria-busy");
+});
+
+for (const block of navigator.clipboard ? document.querySelectorAll(".copyable") : []) {
+  const button = Object.assign(document.createElement("button"), {
+    type: "button",
+    className: "copy plain small",
+    textContent: "Copy",
+  });
+  button.addEventListener("click", async () => {
+    await navigator.clipboard.writeText(block.firstElementChild.textContent);
+    button.textContent = "Copied";
+    setTimeout(() => (button.textContent = "Copy"), 2000);
+  });
+  block.append(button);
+}

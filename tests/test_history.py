@@ -100,12 +100,16 @@ def rows_of(reply):
     return list(csv.DictReader(io.StringIO(reply.content.decode("utf-8-sig"), newline="")))
 
 
-def number(html):
-    return Decimal(re.sub(r"<[^>]+>|[$,+]", "", html).replace("−", "-"))
+def amounts_on(page):
+    """Each amount exactly: as it is shown or, where that is rounded, as it is on hover."""
+    found = re.findall(r'class="money"(?: title="Exactly ([^"]+)")?>([^<]+)<', page)
+    return [
+        Decimal(re.sub("[$,+]", "", hover or shown).replace("−", "-")) for hover, shown in found
+    ]
 
 
 def total_on(page):
-    return number(re.search(r'id="total">(.*?)</strong>', page)[1])
+    return amounts_on(page.partition('id="total"')[2])[0]
 
 
 TODAY = utcnow().date()
@@ -182,7 +186,7 @@ def test_the_ledger_the_statement_and_every_report_agree(books):
     assert total_on(books.owner.get(f"{base}/ledger").text) == balance
     assert total_on(books.owner.get(f"{base}/ledger?kind=usage").text) == -spent
     page = books.owner.get(f"{base}/statements/{month}").text
-    assert [number(m) for m in re.findall(r'class="money">(.*?)</span>', page)[:5]] == [
+    assert amounts_on(page)[:5] == [
         0,
         520,
         -spent,
@@ -323,7 +327,7 @@ def test_paging_either_way_visits_every_row_once(books, path):
         seen, url = [], f"/t/{books.subject.id}/{path}?tag=t1&{query}"
         while url:
             page = books.owner.get(unescape(url)).text
-            seen.append(re.findall(rf'<td><a href="[^"]+/{path}/(\w+)"><time', page))
+            seen.append(re.findall(rf'<a href="[^"]+/{path}/(\w+)"><time', page))
             url = (re.findall(rf'href="([^"]+)" rel="{relation}"', page) or [None])[0]
         return seen
 
@@ -367,9 +371,7 @@ def test_a_statement_goes_by_posting_time_and_its_digest_exposes_a_rewrite(new_s
 
     def statement(month):
         page = owner.get(f"/t/{tenant.id}/statements/{month:%Y-%m}").text
-        return [number(m) for m in re.findall(r'class="money">(.*?)</span>', page)[:5]], re.search(
-            r'"digest">(\w+)', page
-        )[1]
+        return amounts_on(page)[:5], re.search(r'"digest">(\w+)', page)[1]
 
     unsealed = statement(previous_month(this))
     site.roll_up()

@@ -54,7 +54,13 @@ class Front:
         self._bytes_in_flight += counted
         try:
             if size > problems.MAX_BODY_BYTES:
-                raise await _refuse_unread(protocol.reader(), problems.TooLarge())
+                too_large = await _refuse_unread(protocol.reader(), problems.TooLarge())
+                if "text/html" not in headers.get("accept", ""):
+                    raise too_large
+                # A browser gets a page. Flask refuses by the declared length, and reads nothing.
+                environ = _environ(scope, b"") | {"CONTENT_LENGTH": str(size)}
+                await self._through_flask(environ, protocol, request_id)
+                return
             # Small requests are let in even when large ones have used up the allowance.
             if size > _SMALL_BODY and self._bytes_in_flight > MAX_BYTES_IN_FLIGHT:
                 raise await _refuse_unread(
@@ -66,7 +72,7 @@ class Front:
                 else await (protocol.read() if size <= _SMALL_BODY else _read(protocol.reader()))
             )
             if route is None:
-                await self._through_flask(scope, protocol, body, request_id)
+                await self._through_flask(_environ(scope, body), protocol, request_id)
                 return
             if scope.method != "POST":
                 raise problems.OnlyPost
@@ -89,17 +95,13 @@ class Front:
             reply += problems.headers(status).items()
         protocol.write_bytes(status, reply, payload)
 
-    async def _through_flask(
-        self, scope: Scope, protocol: Any, body: bytes, request_id: str
-    ) -> None:
+    async def _through_flask(self, environ: dict[str, Any], protocol: Any, request_id: str) -> None:
         if self._pages_waiting >= MAX_PAGES_WAITING:
             raise Unavailable("too many requests are waiting")
         run = asyncio.get_running_loop().run_in_executor
         self._pages_waiting += 1
         try:
-            status, headers, reply = await run(
-                self._threads, self._call_flask, _environ(scope, body), request_id
-            )
+            status, headers, reply = await run(self._threads, self._call_flask, environ, request_id)
         finally:
             self._pages_waiting -= 1
         if isinstance(reply, bytes):

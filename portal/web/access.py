@@ -184,11 +184,11 @@ def asked(name: str) -> str | None:
     return request.args.get(name, "").strip() or None
 
 
-def window(limit: int = 50) -> Window:
+def window(limit: int = 50, prefix: str = "") -> Window:
     """`?after=` pages towards newer rows, and from the very end when it is "end"."""
-    if after := asked("after"):
+    if after := asked(f"{prefix}after"):
         return Window(limit, None if after == "end" else after, newer=True)
-    return Window(limit, asked("before"))
+    return Window(limit, asked(f"{prefix}before"))
 
 
 def see(endpoint: str, **values: Any) -> Response:

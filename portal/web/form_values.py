@@ -8,7 +8,7 @@ from babel.numbers import get_currency_symbol
 from dateutil import parser
 
 from engine.errors import Invalid
-from engine.money import UNIT, Currency, Nanos, parse_amount
+from engine.money import UNIT, Currency, Nanos, format_amount, parse_amount
 
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}(_[0-9]{3})+|[1-9][0-9]?(_[0-9]{2})+_[0-9]{3}")
 
@@ -42,12 +42,18 @@ def decimal(text: str, field: str, currency: Currency) -> str:
     if separators and (
         len(separators) > 1 or not _GROUPED.fullmatch(re.sub(r"[^0-9]", "_", whole))
     ):
-        raise Invalid(f"the separators in {bare} are unclear; type the {label} without them", field)
+        raise Invalid(f"the separators in {bare} are unclear; type it without them", field)
     return re.sub(r"[^0-9]", "", whole) + (f".{fraction}" if fraction else "")
 
 
 def amount(text: str, field: str, currency: Currency) -> Nanos:
     return parse_amount(decimal(text, field, currency), field)
+
+
+def typed_amount(nanos: Nanos | None) -> str:
+    """A saved amount as a field shows it. Three decimals could be thousands, so it gets four."""
+    text = "" if nanos is None else format_amount(nanos)
+    return f"{text}0" if re.fullmatch(r"[1-9][0-9]{0,2}\.[0-9]{3}", text) else text
 
 
 def day(text: str, field: str) -> date:

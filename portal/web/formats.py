@@ -1,5 +1,6 @@
 """How templates show money, times and links."""
 
+import re
 import zlib
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
@@ -10,13 +11,15 @@ from urllib.parse import urlencode
 from babel.numbers import get_currency_symbol
 from flask import Flask, g, request, url_for
 from jinja2 import StrictUndefined
+from lucide.jinja import lucide
 from markupsafe import Markup, escape
 
 from engine.core.periods import DAY, next_month
 from engine.errors import Unavailable
-from engine.money import UNIT, Nanos, format_amount, plain
+from engine.money import EXACT, UNIT, Nanos, format_amount, plain
 from portal.accounts import branding
 from portal.context import runtime
+from portal.web.form_values import typed_amount
 
 
 @cache
@@ -25,26 +28,50 @@ def _symbol(code: str) -> str:
     return symbol + "\N{NO-BREAK SPACE}" if symbol[-1].isalpha() else symbol
 
 
-def _parts(amount: str, signed: bool) -> tuple[str, str]:
-    """The amount down to its cents, and the digits beyond them."""
+def _written(amount: Decimal, signed: bool = False) -> str:
+    """With the currency's symbol, thousands separators, and at least its usual decimals."""
     currency = runtime().deployment.currency
-    sign = "−" if amount.startswith("-") else "+" if signed and amount.strip("0.") else ""
-    whole, _, fraction = amount.lstrip("-").partition(".")
-    head = f"{sign}{_symbol(currency.code)}{int(whole):,}"
-    if currency.step == UNIT:
-        return head, f".{fraction}".rstrip("0").rstrip(".")
-    return f"{head}.{fraction[:2]:0<2}", fraction[2:]
+    sign = "−" if amount < 0 else "+" if signed and amount else ""
+    whole, _, fraction = plain(amount.copy_abs()).partition(".")
+    fraction = fraction.ljust(0 if currency.step == UNIT else 2, "0")
+    return f"{sign}{_symbol(currency.code)}{int(whole):,}{'.' if fraction else ''}{fraction}"
+
+
+def _rounded(nanos: Nanos, detailed_below: Nanos) -> Nanos:
+    """To the cent; or, below the given size, to the first four digits that matter."""
+    size, step = abs(nanos), runtime().deployment.currency.step
+    if size < detailed_below:
+        step = min(step, 10 ** max(len(str(size)) - 4, 0))
+    rounded = (size + step // 2) // step * step
+    return rounded if nanos >= 0 else -rounded
+
+
+def exact_text(nanos: Nanos, signed: bool = False) -> str:
+    return _written(Decimal(nanos).scaleb(-9, EXACT), signed)
 
 
 def money_text(nanos: Nanos) -> str:
-    return "".join(_parts(format_amount(nanos), False))
+    return exact_text(_rounded(nanos, runtime().deployment.currency.step))
+
+
+def _amount(shown: Nanos, nanos: Nanos, signed: bool) -> Markup:
+    hover = "" if shown == nanos else f' title="Exactly {escape(exact_text(nanos, signed))}"'
+    return Markup(f'<span class="money"{hover}>{escape(exact_text(shown, signed))}</span>')
 
 
 def money(nanos: Nanos, signed: bool = False) -> Markup:
-    """Always exact. Digits beyond the cent are quieter, unless they are all there is."""
-    head, tail = _parts(format_amount(nanos), signed)
-    tag = "b" if abs(nanos) < UNIT // 100 else "i"
-    return Markup(f'<span class="money">{escape(head)}<{tag}>{tail}</{tag}></span>')
+    """A total or a balance: to the cent, unless it is less than one. Exact on hover."""
+    return _amount(_rounded(nanos, runtime().deployment.currency.step), nanos, signed)
+
+
+def charge(nanos: Nanos, signed: bool = False) -> Markup:
+    """One call's charge. Most are a few cents, so up to ten of those it keeps four digits."""
+    return _amount(_rounded(nanos, 10 * runtime().deployment.currency.step), nanos, signed)
+
+
+def exact(nanos: Nanos, signed: bool = False) -> Markup:
+    """Every digit, for a detail page."""
+    return _amount(nanos, nanos, signed)
 
 
 def roughly(nanos: Nanos) -> Nanos:
@@ -53,7 +80,30 @@ def roughly(nanos: Nanos) -> Nanos:
 
 
 def price(value: Decimal | int) -> str:
-    return "".join(_parts(plain(value), False))
+    return _written(Decimal(value))
+
+
+@cache
+def icon(name: str) -> Markup:
+    """One of Lucide's icons. It is decoration, so there must be words beside it."""
+    return Markup(lucide(name, size=16, **{"class": "icon", "aria-hidden": "true"}))
+
+
+def labelled_cells(rows: Markup, headings: list[tuple[str, str]]) -> Markup:
+    """Give each cell its column's heading, which it shows when a phone makes the row a card."""
+    marks = [
+        f' data-label="{escape(text)}"' + (" data-corner" if "corner" in classes.split() else "")
+        for text, classes in headings
+    ]
+    column = 0
+
+    def mark(tag: re.Match[str]) -> str:
+        nonlocal column
+        column = 0 if tag[0] == "<tr" else column + 1
+        return tag[0] + (marks[column - 1] if 0 < column <= len(marks) else "")
+
+    # Users' text has been escaped by now, so every match is one of the template's own tags.
+    return Markup(re.sub(r"<t[rdh]\b", mark, str(rows)))
 
 
 def moment(value: datetime, seconds: bool = False) -> Markup:
@@ -80,12 +130,13 @@ def share(part: int, whole: int) -> str:
 
 
 def sentence(text: str) -> str:
-    return text[:1].upper() + text[1:] + ("" if text.endswith((".", "?")) else ".")
+    return text[:1].upper() + text[1:] + ("" if text.endswith((".", "?", "!")) else ".")
 
 
 def here(endpoint: str | None = None, **changes: Any) -> str:
     """This page's address, or another's with this query, from the first page, with changes."""
-    query = {k: v for k, v in request.args.items() if k not in ("before", "after")} | changes
+    query = {k: v for k, v in request.args.items() if not k.endswith(("before", "after"))}
+    query |= changes
     endpoint = endpoint or g.get("page_endpoint") or request.endpoint or ""
     path = url_for(endpoint, **(request.view_args or {}))
     return path + (f"?{text}" if (text := urlencode({k: v for k, v in query.items() if v})) else "")
@@ -113,7 +164,12 @@ def install(app: Flask) -> None:
     jinja.filters.update(
         money=money,
         money_text=money_text,
+        charge=charge,
+        exact=exact,
+        exact_text=exact_text,
         plain_amount=format_amount,
+        typed_amount=typed_amount,
+        labelled_cells=labelled_cells,
         price=price,
         moment=moment,
         day=day,
@@ -127,4 +183,6 @@ def install(app: Flask) -> None:
         last_day=lambda month: next_month(month) - DAY,
         zip_with=lambda first, second: list(zip(first, second, strict=True)),
     )
-    jinja.globals.update(here=here, brand=brand, brand_version=brand_version, runtime=runtime)
+    jinja.globals.update(
+        here=here, icon=icon, brand=brand, brand_version=brand_version, runtime=runtime
+    )

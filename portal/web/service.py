@@ -1,8 +1,9 @@
-"""Health, metrics, and the operator's colour and logo."""
+"""Health, metrics, the typeface, and the operator's colour and logo."""
 
 import hmac
 
-from flask import Blueprint, Response, request
+import fontpkg_inter
+from flask import Blueprint, Response, request, send_file
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from engine.admin import schema
@@ -48,6 +49,12 @@ def prometheus() -> Response:
     if not hmac.compare_digest(given.encode(), expected.encode()):
         raise problems.Unauthorized("send the metrics token as `Authorization: Bearer TOKEN`")
     return Response(metrics.render(runtime().portal), content_type=CONTENT_TYPE_LATEST)
+
+
+@blueprint.get("/inter.ttf")
+def typeface() -> Response:
+    file = fontpkg_inter.ROOT / "files" / "Inter[opsz,wght].ttf"
+    return send_file(file, "font/ttf", max_age=30 * 86_400)
 
 
 @blueprint.get("/brand.css")
