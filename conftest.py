@@ -1,3 +1,7 @@
+import ssl
+import subprocess
+from types import SimpleNamespace
+
 import psycopg
 import pytest
 from hypothesis import HealthCheck, settings
@@ -65,3 +69,15 @@ def new_site(postgres, tmp_path_factory):
     yield make
     for site in made:
         site.close()
+
+
+@pytest.fixture(scope="session")
+def certificate(tmp_path_factory):
+    """For 127.0.0.1, signed by itself: `server` presents it, and a client trusts `file`."""
+    folder = tmp_path_factory.mktemp("tls")
+    request = "req -x509 -newkey rsa:2048 -nodes -keyout key -out cert -subj /CN=turnledger -addext"
+    command = ["openssl", *request.split(), "subjectAltName=IP:127.0.0.1"]
+    subprocess.run(command, cwd=folder, check=True, capture_output=True)
+    server = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    server.load_cert_chain(folder / "cert", folder / "key")
+    return SimpleNamespace(server=server, file=str(folder / "cert"))

@@ -21,7 +21,7 @@ KNOWN_FORMS = {
     "auth.logout": "",
     "auth.sign_in": "email password",
     "auth.send_reset": "email",
-    "account.enable_two_step": "code",
+    "account.enable_two_step": "code current",
     "account.change_password": "current password",
     "topups.start": "amount attempt promotion_code save_card",
     "topups.enable_auto": "monthly_cap refill threshold",
@@ -45,6 +45,8 @@ KNOWN_FORMS = {
     "admin.change": "role",
     "admin.add_endpoint": "url",
     "admin.remove_endpoint": "",
+    "admin.test_endpoint": "",
+    "admin.resend": "",
     "admin.change_look": "colour logo name",
 }
 NOT_PAGES = re.compile(r"\.(csv|pdf|json)$|/receipt$|^/(invitation|reset)/")

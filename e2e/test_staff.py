@@ -103,6 +103,7 @@ def test_staff_turn_on_two_step_sign_in_and_use_a_recovery_code(portal, visit):
     follow(page, "Account")
     email = page.locator("h1 + p").inner_text()
     fill(page, {"Code from the app": pyotp.TOTP(page.locator(".secret").inner_text()).now()})
+    fill(page, {"Your password": PASSWORD})
     press(page, "Turn on")
     recovery = page.locator("pre.secret").inner_text().split()
     press(page, "Sign out")

@@ -1,49 +1,82 @@
-"""What follows from recent debits and must not slow them: alerts, seals, rollups, collection."""
+"""What follows from recent debits and must not slow them: rollups, seals, alerts, collection."""
 
 import logging
 
+from sqlalchemy import func, select
+
 from engine.billing import Billing
-from engine.core import deployment
+from engine.core import deployment, set_aside
+from engine.core.models.guard import Budget, UnpaidTurn
+from engine.core.models.tenants import Wallet
+from engine.core.periods import day_of
 from engine.errors import Unavailable
-from engine.metering import budgets
+from engine.metering import budget_alerts
 from engine.reporting import digest, rollups
-from engine.tenants import alerts, tenants
+from engine.reporting.rollups import Span
+from engine.tenants import balance_alerts, tenants
+
+ROLLUPS, COLLECTION = "rollups", "unpaid turns"
+_NEW_ROWS = "the newest usage rows"
 
 log = logging.getLogger(__name__)
 
 
 def catch_up(billing: Billing) -> bool:
     """Work through one bounded share of the new rows. True if more are left."""
-    with billing.database.transaction() as tx:
-        backlog = rollups.pending(tx)
-        spans = rollups.within_one_fold(backlog)
-        if not spans:
-            return False
-        currency, keys = deployment.load(tx).currency, [span.tenant for span in spans]
-        for shard in tx.plain.shards(keys):
-            alerts.watch_balances(tx, currency, shard)
-        for key in tx.plain.column(
-            "SELECT DISTINCT tenant FROM budgets WHERE tenant = ANY (%s)", [keys]
-        ):
-            budgets.watch(tx, currency, tenants.by_key(tx, key), billing.clock())
-    # Apart from the alerts: a debit that raises the same alert would wait for this transaction.
+    with billing.database.transaction(read_only=True) as tx:
+        noted = set_aside.noted(tx, ROLLUPS)
+        backlog = [s for s in rollups.pending(tx) if not noted.get((s.tenant, _NEW_ROWS))]
+    spans = rollups.within_one_fold(backlog)
+    suspects = [span for span in spans if (span.tenant, _NEW_ROWS) in noted]
+    try:
+        _fold(billing, [span for span in spans if (span.tenant, _NEW_ROWS) not in noted])
+    except Unavailable:
+        raise
+    except Exception:
+        log.exception("the shared fold failed, so each tenant is folded alone")
+        suspects = spans
+    if suspects:
+        set_aside.each(
+            billing.database,
+            ROLLUPS,
+            suspects,
+            lambda span: (span.tenant, _NEW_ROWS),
+            lambda span: _fold(billing, [span]),
+        )
+    return set(spans) != set(backlog)
+
+
+def _fold(billing: Billing, spans: list[Span]) -> None:
+    if not spans:
+        return
+    by_key = {span.tenant: span for span in spans}
     with billing.database.transaction() as tx:
         rollups.fold(tx, spans)
-        digest.seal(tx, keys)
-    return set(spans) != set(backlog)
+        digest.seal(tx, list(by_key))
+        currency = deployment.load(tx).currency
+        balance_alerts.watch(tx, currency, by_key.keys())
+        budgeted = select(Budget.tenant_key).where(Budget.tenant_key.in_(by_key)).distinct()
+        for key, tenant in tenants.by_keys(tx, tx.scalars(budgeted)).items():
+            users, today = rollups.users_in(tx, by_key[key]), day_of(billing.clock(), tenant.zone)
+            budget_alerts.watch(tx, currency, key, users, today)
 
 
 def collect_unpaid(billing: Billing) -> None:
     """Money also becomes available when a hold ends, with no credit to set collection off."""
-    with billing.database.transaction(read_only=True) as tx:
-        keys = tx.plain.column(
-            """SELECT DISTINCT tenant FROM unpaid_turns u JOIN wallets w USING (tenant)
-               WHERE u.charge <= w.balance"""
-        )
-    for key in keys:
-        try:
-            with billing.database.transaction(by_key=True) as tx:
-                tx.plain.run("SET LOCAL lock_timeout = '200ms'")
-                billing.collect_unpaid(tx, tenants.by_key(tx, key))
-        except Unavailable as error:
-            log.warning("unpaid turns will be collected later: %s", error)
+    with billing.database.transaction() as tx:
+        owing = tx.execute(
+            select(Wallet.tenant_key, func.min(UnpaidTurn.charge) <= Wallet.balance)
+            .join(UnpaidTurn, UnpaidTurn.tenant_key == Wallet.tenant_key)
+            .group_by(Wallet.tenant_key, Wallet.balance)
+        ).all()
+        if not owing:
+            return
+        balance_alerts.watch(tx, deployment.load(tx).currency, [key for key, _ in owing])
+
+    def collect(key: int) -> None:
+        with billing.database.transaction(by_key=True) as tx:
+            tx.execute(select(func.set_config("lock_timeout", "200ms", True)))
+            billing.collect_unpaid(tx, tenants.by_key(tx, key))
+
+    able = [key for key, covered in owing if covered]
+    set_aside.each(billing.database, COLLECTION, able, lambda key: (key, "all of them"), collect)

@@ -8,9 +8,8 @@ from urllib.parse import urlsplit
 
 import platformdirs
 
+from engine.core.roles import ROLES as ROLES
 from engine.errors import Misconfigured
-
-ROLES = ("portal", "ingest", "payments")
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +47,23 @@ def url_variable(role: str) -> str:
     return f"TURNLEDGER_{'DATABASE' if role == 'owner' else role.upper()}_URL"
 
 
+def _check_smtp_url(url: str) -> None:
+    """The message never quotes the URL, which holds a password."""
+    try:
+        parts = urlsplit(url)
+        whole = parts.hostname and parts.port != 0 and parts.path in ("", "/")
+        whole = whole and not (parts.query or parts.fragment)
+    except ValueError:
+        whole = False
+    if not whole:
+        raise Misconfigured(
+            "TURNLEDGER_SMTP_URL must be like smtp://user:password@host:587; in the user and "
+            "password, write / as %2F, ? as %3F and # as %23"
+        )
+    if parts.scheme not in ("smtp", "smtps", "smtp+plain"):
+        raise Misconfigured("TURNLEDGER_SMTP_URL must start smtp://, smtps:// or smtp+plain://")
+
+
 def load(environ: Mapping[str, str] = os.environ) -> Settings:
     def get(name: str) -> str | None:
         return environ.get(f"TURNLEDGER_{name}", "").strip() or None
@@ -63,8 +79,7 @@ def load(environ: Mapping[str, str] = os.environ) -> Settings:
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.path:
             raise Misconfigured("TURNLEDGER_PUBLIC_URL must be like https://billing.example.com")
     if smtp := get("SMTP_URL"):
-        if urlsplit(smtp).scheme not in ("smtp", "smtps", "smtp+plain"):
-            raise Misconfigured("TURNLEDGER_SMTP_URL must start smtp://, smtps:// or smtp+plain://")
+        _check_smtp_url(smtp)
         if not get("MAIL_FROM"):
             raise Misconfigured("set TURNLEDGER_MAIL_FROM to the address that email comes from")
     return Settings(

@@ -17,7 +17,7 @@ from engine.pricing import changes
 from engine.tenants import tenants
 from portal.accounts import keys, links
 from portal.app import create_app
-from portal.notifications import outbox
+from portal.notifications import endpoints, fan_out
 from tests.harness import event, hold, turn, unique
 
 # With this markup, the cost of the first turn appears nowhere by chance.
@@ -34,7 +34,7 @@ def furnish(site, long=False):
         tenant, _ = tenants.create(tx, name(unique("full")), name("Globex"), email="ap@example.com")
         changes.add_meter(tx, meter := name(unique("scan")).lower(), "0.015")
         key = keys.create(tx, name("Dashboard"), ["read"], tenant, by_customer=True)
-        endpoint = outbox.add_endpoint(tx, "http://127.0.0.1:9/" + name("hook"))
+        endpoint = endpoints.add(tx, "http://127.0.0.1:9/" + name("hook"))
         token, _ = links.create(
             tx, "invitation", email="new@example.com", tenant=tenant.key, role="viewer"
         )
@@ -66,7 +66,7 @@ def furnish(site, long=False):
         tenants.set_postpaid(tx, tenant, False)
     invoicing.send_due(site.stripe_account)
     site.roll_up()
-    outbox.queue_alerts(site.runtime)
+    fan_out.queue_alerts(site.runtime)
     reconcile(site.stripe_account, utcnow())
     [(user_id,)] = site.sql("SELECT id FROM users WHERE email = %s", [site.user("viewer", tenant)])
     return tenant, {
@@ -80,6 +80,7 @@ def furnish(site, long=False):
         "key_id": keys.id_of(key),
         "endpoint_id": endpoint.id,
         "user_id": user_id,
+        "number": site.sql("SELECT max(id) FROM outbox")[0][0],
         "token": token,
         "report": "model",
         "filename": "app.css",

@@ -93,14 +93,16 @@ def test_inviting_an_existing_account_never_signs_in_or_changes_its_password(sit
     first, second = site.tenant(), site.tenant()
     address, staff = site.user("viewer", first), site.user("support")
     owner, guest = site.browser("owner", second), Browser(site.url)
-    for email in (address, staff):
-        owner.submit(f"/t/{second.id}/team/invitations", email=email, role="owner")
+    invited = [
+        owner.submit(f"/t/{second.id}/team/invitations", email=email, role="owner").status_code
+        for email in (address, staff)
+    ]
 
     guest.submit(mailed_link(site, address), password="taken over")
 
     assert not signed_in(guest)
     assert all(tenant.id in guest.sign_in(address).text for tenant in (first, second))
-    assert Browser(site.url).submit(mailed_link(site, staff)).status_code == 409
+    assert invited == [200, 409], "an invitation that staff could never accept is refused"
 
 
 def test_resetting_or_changing_a_password_ends_other_sessions(site):
@@ -169,10 +171,11 @@ def test_outside_a_sandbox_staff_need_a_code_and_each_code_works_once(new_site):
     page = browser.get("/staff/")
     assert (page.url, browser.get("/mailbox").status_code) == (f"{site.url}/account", 404)
     totp = pyotp.TOTP(re.search(r'"secret">(\w+)', page.text)[1])
-    assert browser.submit("/account/two-step", code="000000x").status_code == 422
+    assert browser.submit("/account/two-step", code="000000x", current=PASSWORD).status_code == 422
     used = totp.now()
+    assert browser.submit("/account/two-step", code=used, current="wrong").status_code == 422
     recovery = re.findall(
-        r"(?:\w{4}-){4}\w{4}", browser.submit("/account/two-step", code=used).text
+        r"(?:\w{4}-){4}\w{4}", browser.submit("/account/two-step", code=used, current=PASSWORD).text
     )
     assert (len(recovery), browser.get("/staff/").url) == (10, f"{site.url}/staff/")
 
@@ -185,6 +188,12 @@ def test_outside_a_sandbox_staff_need_a_code_and_each_code_works_once(new_site):
     following = totp.at(int(time.time()) + 30)
     codes = [used, f"{following[:3]} {following[3:]}", following, recovery[0].upper(), recovery[0]]
     assert [passes(code) for code in codes] == [False, True, False, True, False]
+    assert "9 recovery codes are left" in browser.get("/account").text
+    renewed = browser.submit("/account/two-step/recovery-codes", current=PASSWORD).text
+    assert [passes(recovery[1]), passes(re.search(r"(?:\w{4}-){4}\w{4}(?=\n)", renewed)[0])] == [
+        False,
+        True,
+    ]
 
 
 def test_the_audit_log_has_sign_ins_changes_and_staff_views(site):

@@ -1,20 +1,15 @@
-"""One alert for each crossing, delivered by email and as Standard Webhooks."""
+"""One alert for each crossing, and the messages that it becomes."""
 
-import email
-import email.policy
-import re
-import subprocess
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from unittest import mock
 
-import pytest
-from aiosmtpd.controller import Controller
-from standardwebhooks import Webhook, WebhookVerificationError
+import psycopg
 
-from engine.core.periods import DAY, month_of, previous_month, utcnow
-from engine.invoicing import invoices
-from portal.notifications import outbox
-from tests.harness import TURNLEDGER, event, eventually, free_port, turn
+from engine import upkeep
+from engine.core.models.guard import Budget
+from engine.metering import budgets
+from engine.tenants import alerts
+from portal.notifications import fan_out
+from tests.harness import hold, turn, usd
 
 
 def raised(site, tenant):
@@ -53,92 +48,90 @@ def test_spending_through_a_budget_raises_one_alert_for_each_user(site):
     assert found == ["reached", "reached"]
 
 
-@pytest.fixture
-def receiver():
-    """An endpoint that fails its first request."""
-    received = []
+def test_a_refused_hold_says_what_it_needs_and_the_alert_waits_for_the_real_crossing(site):
+    budgeted, funded = site.tenant("50"), site.tenant("21")
+    site.api.post(f"/v1/tenants/{budgeted.id}/budgets", {"amount": "10", "period": "month"})
+    site.billing.debit([turn(budgeted, "0.75")])
 
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            received.append(
-                (self.rfile.read(int(self.headers["content-length"])), dict(self.headers))
-            )
-            self.send_response(500 if len(received) == 1 else 204)
-            self.end_headers()
+    refusals = site.billing.hold(hold(budgeted, "12.50")), site.billing.hold(hold(funded, "312"))
 
-        def log_message(self, *args):
-            pass
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}/hook", received
-        server.shutdown()
+    assert "needs up to 12.50 USD; 9.25 USD is left of the monthly budget" in refusals[0].detail
+    assert "needs up to 312.00 USD; 21.00 USD is available" in refusals[1].detail
+    assert raised(site, budgeted) == raised(site, funded) == []
+    site.billing.debit([turn(budgeted, "8.50"), turn(funded, "21")])
+    assert (raised(site, budgeted), raised(site, funded)) == (["low"], ["low_balance", "empty"])
+    site.billing.debit([turn(budgeted, "0.75")])
+    assert raised(site, budgeted) == ["low", "reached"]
 
 
-def test_two_workers_deliver_a_signed_alert_once_and_retry_it(new_site, receiver):
-    site, (url, received) = new_site().serve(), receiver
-    second = subprocess.Popen([TURNLEDGER, "worker"], env=site.environment)
-    try:
-        operator, tenant = (
-            site.browser("operator"),
-            site.tenant(postpaid=True, email="ap@example.com"),
-        )
-        secret = re.search(r"whsec_[^<]+", operator.submit("/staff/webhooks", url=url).text)[0]
-        last = previous_month(month_of((utcnow() - DAY).date()))
-        site.billing.debit([event(tenant, 250, occurred_at=utcnow() - 70 * DAY)])
-        invoices.close(site.runtime.payments, tenant, last, utcnow())
-        eventually(lambda: site.sql("SELECT count(*) FROM outbox WHERE status = 'sent'") == [(2,)])
-    finally:
-        second.terminate()
+def test_a_wallet_that_owes_a_turn_is_empty(site):
+    tenant = site.tenant("1")
+    site.billing.hold(hold(tenant, "0.50", "dear"))
+    site.billing.debit([turn(tenant, "2", "dear")])
 
-    assert second.wait(30) == 0
-    first, retry = (Webhook(secret).verify(*delivery) for delivery in received)
-    assert first == retry
-    assert (retry["type"], retry["data"]["tenant"], retry["data"]["amount_due"]) == (
-        "invoice.closed",
-        tenant.id,
-        "2.50",
-    )
-    assert received[0][1]["webhook-id"] == received[1][1]["webhook-id"]
-    with pytest.raises(WebhookVerificationError):
-        Webhook(secret).verify(received[1][0] + b" ", received[1][1])
-    log = operator.get("/staff/webhooks").text
-    assert ("HTTP 500" in log, "HTTP 204" in log, secret in log) == (True, True, False)
-    assert "ap@example.com" in operator.get("/mailbox").text
+    upkeep.collect_unpaid(site.runtime.payments_billing)
+
+    [(message,)] = site.sql("SELECT message FROM alerts WHERE tenant = %s", [tenant.key])
+    assert "holds 1.00 USD, too little for a turn that is still unpaid" in message
 
 
-def test_outside_a_sandbox_email_goes_by_smtp_and_is_then_forgotten(new_site):
-    envelopes = []
-
-    class Handler:
-        async def handle_DATA(self, server, session, envelope):
-            envelopes.append(envelope)
-            return "250 OK"
-
-    port = free_port()
-    site = new_site(
-        payments="stripe-test",
-        smtp_url=f"smtp+plain://127.0.0.1:{port}",
-        mail_from="Billing <b@example.com>",
-    )
+def test_thousands_of_users_at_their_cap_take_few_statements_and_send_one_email(new_site):
+    site, statements = new_site(), []
+    crowd, quiet = (site.tenant(postpaid=True, email=f"{n}@example.com") for n in "ab")
     with site.staff() as tx:
-        outbox.queue(
-            tx, "email", "ann@example.com", "Join Café\r\nBcc: eve@example.com", "A secret link"
-        )
-    outbox.deliver(site.runtime, "email")
-    assert site.sql("SELECT status, attempts FROM outbox") == [("pending", 1)]
+        for tenant in (crowd, quiet):
+            cap = {"set_by": "owner", "period": "month", "end_user": "*", "amount": usd("0.10")}
+            budgets.put(tx, Budget(tenant_key=tenant.key, **cap))
+    site.billing.debit([turn(crowd, user=f"user-{n}") for n in range(3000)])
+    site.billing.debit([turn(quiet, user="ann")])
+    execute = psycopg.Cursor.execute
 
-    server = Controller(Handler(), "127.0.0.1", port)
-    server.start()
-    site.sql("UPDATE outbox SET next_attempt_at = now()")
-    outbox.deliver(site.runtime, "email")
-    server.stop()
+    def counted(cursor, query, *args, **options):
+        statements.append(query)
+        return execute(cursor, query, *args, **options)
 
-    [envelope] = envelopes
-    message = email.message_from_bytes(envelope.content, policy=email.policy.default)
-    assert (envelope.rcpt_tos, message["Bcc"]) == (["ann@example.com"], None)
-    assert (message["Subject"], message.get_content().strip()) == (
-        "Join Café Bcc: eve@example.com",
-        "A secret link",
-    )
-    assert site.sql("SELECT status, body FROM outbox") == [("sent", "")]
+    with mock.patch.object(psycopg.Cursor, "execute", counted):
+        site.roll_up()
+        more = fan_out.queue_alerts(site.runtime)
+
+    assert (site.count("alerts", crowd), len(statements) < 60) == (3000, True)
+    emails = "SELECT address, body FROM outbox ORDER BY address"
+    assert (more, [to for to, _ in site.sql(emails)]) == (True, ["a@example.com", "b@example.com"])
+    while fan_out.queue_alerts(site.runtime):
+        pass
+    [(_, body), _] = site.sql(emails)
+    assert f"/t/{crowd.id}/limits" in body
+    assert "user-" not in body, "text that an app sent is never emailed"
+
+
+def test_an_alert_of_an_unknown_kind_is_set_aside_and_the_rest_go_out(new_site):
+    site = new_site()
+    tenant = site.tenant(email="ap@example.com")
+    with site.runtime.payments.transaction() as tx:
+        alerts.announce(tx, tenant.key, "from.the.future", "1", "Hello")
+        alerts.announce(tx, tenant.key, alerts.PAYMENT_FAILED, "2", "It failed.", topup_id="top_1")
+
+    for _ in range(2):
+        fan_out.queue_alerts(site.runtime)
+
+    [(body,)] = site.sql("SELECT body FROM outbox")
+    assert body.endswith(f"/t/{tenant.id}/topups/top_1\n")
+    assert site.sql("SELECT subject, problem FROM set_aside") == [
+        ("from.the.future 1", "this version does not know the kind from.the.future")
+    ]
+
+
+def test_a_tenant_whose_rows_cannot_be_rolled_up_stops_nobody_else(new_site):
+    site = new_site()
+    broken, sound = site.tenant(postpaid=True), site.tenant(postpaid=True)
+    site.billing.debit([turn(broken), turn(sound)])
+    site.sql(f"ALTER TABLE usage_rollups ADD CONSTRAINT planted CHECK (tenant <> {broken.key})")
+
+    site.roll_up()
+
+    assert site.count("usage_rollups", sound) > 0
+    assert site.sql("SELECT job, tenant FROM set_aside") == [("rollups", broken.key)]
+    site.sql("ALTER TABLE usage_rollups DROP CONSTRAINT planted")
+    site.sql("UPDATE set_aside SET tried_at = now() - interval '1 hour'")
+    site.roll_up()
+    assert (site.count("usage_rollups", broken) > 0, site.count("set_aside", broken)) == (True, 0)

@@ -7,6 +7,7 @@ import pytest
 
 from engine import upkeep
 from engine.billing import Billing
+from engine.core.models.guard import Budget
 from engine.core.periods import utcnow
 from engine.metering import budgets
 from engine.outcomes import Billed, Held
@@ -207,6 +208,7 @@ def test_parallel_holds_never_exceed_a_budget(site, postpaid):
 
     assert Counter(race(16, ask)) == {"held": 3, "budget_exceeded": 13}
     assert isinstance(site.billing.debit([turn(tenant, "5")])[0], Billed)
+    site.roll_up()
     assert site.sql("SELECT kind FROM alerts WHERE tenant = %s", [tenant.key]) == [
         ("budget.reached",)
     ]
@@ -228,7 +230,8 @@ def test_a_budget_for_each_user_counts_each_apart(site):
 def test_a_monthly_budget_starts_again_at_midnight_in_tokyo(site):
     tenant = site.tenant("5", timezone="Asia/Tokyo")
     with site.staff() as tx:
-        budgets.put(tx, budgets.Budget(tenant.key, "owner", "month", "", usd("1")))
+        cap = {"set_by": "owner", "period": "month", "end_user": "", "amount": usd("1")}
+        budgets.put(tx, Budget(tenant_key=tenant.key, **cap))
     last_second = datetime(2026, 7, 31, 14, 59, 59, tzinfo=UTC)
     at(site, last_second - timedelta(days=20)).debit([turn(tenant, "1")])
 

@@ -1,12 +1,15 @@
 """Lists page by key, never by offset, so the last page costs what the first does."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
+
+from sqlalchemy import Select, SQLColumnExpression, asc, desc, literal, tuple_
 
 from engine.errors import Invalid
 
 T = TypeVar("T")
+S = TypeVar("S", bound=Select[*tuple[Any, ...]])
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +47,21 @@ class Page(Generic[T]):
     rows: list[T]
     older: str | None = None
     newer: str | None = None
+
+
+def keyset(
+    query: S,
+    window: Window,
+    order: Sequence[SQLColumnExpression[Any]],
+    edge: Sequence[object] | None,
+) -> S:
+    """Cut a query to the window, plus one row that tells whether more follow. `edge` holds the
+    cursor row's values of `order`."""
+    if edge is not None:
+        key, cursor = tuple_(*order), tuple_(*map(literal, edge))
+        query = query.where(key > cursor if window.newer else key < cursor)
+    direction = asc if window.newer else desc
+    return query.order_by(*map(direction, order)).limit(window.limit + 1)
 
 
 def bad_cursor() -> Invalid:

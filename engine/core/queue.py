@@ -82,5 +82,5 @@ def _change(database: Database, row: Row, **values: object) -> Row | None:
         model.attempt == row.attempt,
         model.next_attempt_at.is_not(None),
     )
-    with database.transaction() as tx:
+    with database.transaction(staff=True) as tx:
         return tx.scalar(mine.values(**values).returning(model))

@@ -7,7 +7,6 @@ from engine.core.plain_sql import Model, as_json, columns
 from engine.metering.locking import LockedWallet
 from engine.money import Currency, Nanos
 from engine.outcomes import Refused
-from engine.tenants import alerts
 
 KEPT_PER_TENANT = 500
 
@@ -39,14 +38,16 @@ class Refusals:
         self._tx, self._currency, self._now = tx, currency, now
         self._slots: dict[tuple[int, int], Refusal] = {}
         self._wallets: dict[int, LockedWallet] = {}
-        self._short: set[int] = set()
 
-    def short(self, required: Nanos, available: Nanos, *, unpaid: bool = False) -> Refused:
+    def short(self, required: Nanos, available: Nanos, *, unpaid: bool | None = None) -> Refused:
+        """`unpaid` is None for a hold. For a turn, it says whether the turn is kept."""
         say = self._currency.say
         detail = f"{say(required)} is needed and {say(available)} is available"
+        if unpaid is None:
+            detail = f"the call needs up to {say(required)}; {say(available)} is available"
         if unpaid:
             detail += "; the turn is kept and will be collected after a top-up"
-        return Refused("insufficient_balance", detail, None, required, available, unpaid)
+        return Refused("insufficient_balance", detail, None, required, available, bool(unpaid))
 
     def note(self, wallet: LockedWallet, event_id: str, request: str, refused: Refused) -> Refused:
         wallet.refusals += 1
@@ -55,8 +56,6 @@ class Refusals:
             *key, wallet.refusals, self._now, event_id, request, refused.code, refused.detail
         )
         self._wallets[wallet.tenant] = wallet
-        if refused.code == "insufficient_balance":
-            self._short.add(wallet.tenant)
         return refused
 
     def save(self) -> None:
@@ -69,5 +68,3 @@ class Refusals:
                 [wallet.refusals, tenant],
                 hot=True,
             )
-            if tenant in self._short:
-                alerts.wallet_empty(self._tx, self._currency, tenant, wallet.balance)

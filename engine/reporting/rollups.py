@@ -47,7 +47,7 @@ SPANNED = f"""
         WHERE tenant = coalesce(%(route)s::int, s.tenant) AND id > s.after AND id <= s.upto
         ORDER BY id OFFSET 0) u"""
 
-MAX_ROWS_PER_FOLD = 200_000
+MAX_ROWS_PER_FOLD = 50_000
 
 
 class Span(NamedTuple):
@@ -85,11 +85,9 @@ def facts(facet: str) -> str:
     return f"(SELECT * FROM {rolled(facet)} UNION ALL SELECT * FROM {unrolled(facet)}) facts"
 
 
-def recent_users(tx: Tx, tenant: int) -> list[str]:
-    return tx.plain.column(
-        f"SELECT DISTINCT end_user FROM {_ABOVE_MARK} WHERE end_user IS NOT NULL",
-        {"tenant": tenant},
-    )
+def users_in(tx: Tx, span: Span) -> set[str]:
+    named = f"SELECT DISTINCT end_user FROM ({SPANNED}) spanned WHERE end_user IS NOT NULL"
+    return {user for (user,) in tx.plain.tuples(named, span_params(tx, [span]))}
 
 
 def pending(tx: Tx) -> list[Span]:

@@ -1,12 +1,14 @@
 """Alerts. Each is raised in the transaction that saw its cause, once for each crossing."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from datetime import datetime
-from typing import Any
+from typing import NamedTuple
+
+from sqlalchemy import select
+from sqlalchemy.dialects.postgresql import insert
 
 from engine.core.database import Tx
-from engine.core.plain_sql import Model, as_array, as_json
-from engine.money import Currency, Nanos, format_amount
+from engine.core.models.tenants import Alert
 
 LOW_BALANCE = "wallet.low_balance"
 EMPTY = "wallet.empty"
@@ -14,6 +16,13 @@ BUDGET_LOW = "budget.low"
 BUDGET_REACHED = "budget.reached"
 PAYMENT_FAILED = "payment.failed"
 INVOICE_CLOSED = "invoice.closed"
+INVOICE_DUE_SOON = "invoice.due_soon"
+INVOICE_OVERDUE = "invoice.overdue"
+INVOICE_WAITING = "invoice.waiting"
+AUTO_TOPUP_CAPPED = "auto_topup.capped"
+AUTO_TOPUP_PAUSED = "auto_topup.paused"
+STRIPE_REFUSED = "stripe.refused"
+BOOKS_AT_FAULT = "verify.fault"
 DRIFT_FOUND = "reconciliation.drift"
 
 
@@ -36,6 +45,13 @@ KINDS = {
     BUDGET_REACHED: Kind("Budget used up", "limits"),
     PAYMENT_FAILED: Kind("Payment failed"),
     INVOICE_CLOSED: Kind("Invoice closed"),
+    INVOICE_DUE_SOON: Kind("Invoice due soon"),
+    INVOICE_OVERDUE: Kind("Invoice overdue"),
+    INVOICE_WAITING: Kind("An invoice is waiting for your details"),
+    AUTO_TOPUP_CAPPED: Kind("Auto top-up has reached its cap", "topup"),
+    AUTO_TOPUP_PAUSED: Kind("Auto top-up is paused", "topup"),
+    STRIPE_REFUSED: Kind("Stripe refused a request", for_staff=True),
+    BOOKS_AT_FAULT: Kind("A fault in the books", "reconciliation", for_staff=True),
     DRIFT_FOUND: Kind("Drift found", "reconciliation", for_staff=True),
 }
 
@@ -43,71 +59,30 @@ KINDS = {
 NO_TENANT = 0
 
 
-class Alert(Model):
-    table = "alerts"
-    tenant: int
+class Raised(NamedTuple):
+    """The columns of a new `Alert`."""
+
+    tenant_key: int
     kind: str
     crossing: str
     message: str
-    data: dict[str, Any]
-    raised_at: datetime
+    data: dict[str, object]
+    digest: str | None = None
+
+
+def announce_all(tx: Tx, raised: Iterable[Raised]) -> None:
+    """A crossing that has been announced before is passed over."""
+    if rows := [alert._asdict() for alert in raised]:
+        # Asking for a column back makes SQLAlchemy send many rows in each statement.
+        tx.execute(insert(Alert).on_conflict_do_nothing().returning(Alert.kind), rows)
 
 
 def announce(tx: Tx, tenant: int, kind: str, crossing: str, message: str, **data: object) -> None:
-    tx.plain.run(
-        """INSERT INTO alerts (tenant, kind, crossing, message, data)
-           VALUES (%s::int, %s, %s, %s, %s::jsonb) ON CONFLICT DO NOTHING""",
-        [tenant, kind, crossing, message, as_json(data)],
-        hot=True,
-    )
+    announce_all(tx, [Raised(tenant, kind, crossing, message, data)])
 
 
-def wallet_empty(tx: Tx, currency: Currency, tenant: int, balance: Nanos) -> None:
-    """A wallet is empty when it cannot pay. It crosses again only after its next credit."""
-    credit = tx.plain.value(
-        """SELECT id FROM ledger_entries
-           WHERE tenant = %s::int AND topup_id IS NOT NULL AND amount > 0
-           ORDER BY id DESC LIMIT 1""",
-        [tenant],
-        hot=True,
-    )
-    message = (
-        f"The wallet holds {currency.say(balance)}, too little for new work. Top up to carry on."
-    )
-    announce(tx, tenant, EMPTY, str(credit), message, balance=format_amount(balance))
-
-
-def watch_balances(tx: Tx, currency: Currency, tenants: list[int]) -> None:
-    """Raise the balance alerts of these tenants. Low is, by default, a tenth of the last top-up."""
-    for wallet in tx.plain.rows(
-        """SELECT tenant, balance, threshold, empty,
-                  (SELECT max(id) FROM ledger_entries e
-                   WHERE e.tenant = coalesce(%(route)s::int, w.tenant) AND topup_id IS NOT NULL
-                     AND amount > 0 AND balance_after >= threshold) AS last_above
-           FROM (SELECT w.tenant, w.balance,
-                        w.balance < (SELECT minimum FROM markups ORDER BY pinned_at DESC LIMIT 1)
-                            AS empty,
-                        coalesce(t.low_balance, (
-                            SELECT amount / 10 FROM ledger_entries e
-                            WHERE e.tenant = coalesce(%(route)s::int, w.tenant) AND topup_id IS NOT NULL
-                              AND kind = 'topup'
-                            ORDER BY id DESC LIMIT 1)) AS threshold
-                 FROM wallets w JOIN tenants t USING (tenant)
-                 WHERE w.tenant = ANY (%(tenants)s::int[]) AND NOT w.postpaid AND w.last_seq > 0
-                 OFFSET 0) w
-           WHERE empty OR balance < threshold""",
-        {"tenants": as_array(tenants), "route": tx.plain.route(tenants[0])},
-    ):
-        if wallet.empty:
-            wallet_empty(tx, currency, wallet.tenant, wallet.balance)
-        if wallet.last_above is not None and wallet.balance < wallet.threshold:
-            announce(
-                tx,
-                wallet.tenant,
-                LOW_BALANCE,
-                str(wallet.last_above),
-                f"The balance is {currency.say(wallet.balance)}, "
-                f"below {currency.say(wallet.threshold)}.",
-                balance=format_amount(wallet.balance),
-                threshold=format_amount(wallet.threshold),
-            )
+def recent(tx: Tx, tenant_key: int, limit: int, *, for_staff: bool = False) -> Sequence[Alert]:
+    """The latest of those that went to the tenant or, `for_staff`, to the operators."""
+    kinds = [name for name, kind in KINDS.items() if kind.for_staff == for_staff]
+    found = select(Alert).where(Alert.tenant_key == tenant_key, Alert.kind.in_(kinds))
+    return tx.scalars(found.order_by(Alert.raised_at.desc()).limit(limit)).all()

@@ -3,26 +3,31 @@
 import colorsys
 import io
 import re
+from dataclasses import dataclass
+
+from sqlalchemy import select
+from sqlalchemy.dialects.postgresql import insert
 
 from engine.core.database import Tx
-from engine.core.plain_sql import Model
 from engine.errors import Invalid
 from engine.tenants.tenants import clean_name
+from portal.accounts.models import Branding
 
 MAX_LOGO_BYTES = 1024 * 1024
 _LOGO_BOX = (480, 120)
 _MIN_CONTRAST = 5.2
 
 
-class Brand(Model):
-    table = "branding"
+@dataclass(frozen=True, slots=True)
+class Brand:
     name: str = "turnledger"
     colour: str = "#3452d9"
     logo: bytes | None = None
 
 
 def load(tx: Tx) -> Brand:
-    return tx.plain.find(Brand, "") or Brand()
+    stored = tx.scalar(select(Branding))
+    return Brand(stored.name, stored.colour, stored.logo) if stored else Brand()
 
 
 def save(tx: Tx, name: str, colour: str, logo: bytes | None) -> None:
@@ -30,11 +35,9 @@ def save(tx: Tx, name: str, colour: str, logo: bytes | None) -> None:
     if not match:
         raise Invalid("the colour must be like #3452d9", "colour")
     digits = match[1] if len(match[1]) == 6 else "".join(digit * 2 for digit in match[1])
-    tx.plain.run(
-        """INSERT INTO branding (name, colour, logo) VALUES (%s, %s, %s) ON CONFLICT (only_row)
-           DO UPDATE SET name = excluded.name, colour = excluded.colour, logo = excluded.logo""",
-        [clean_name(name), f"#{digits}", logo],
-    )
+    values = {"name": clean_name(name), "colour": f"#{digits}", "logo": logo}
+    new = insert(Branding).values(values)
+    tx.execute(new.on_conflict_do_update(index_elements=[Branding.only_row], set_=values))
 
 
 def as_logo(upload: bytes) -> bytes:

@@ -2,31 +2,23 @@
 
 import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from datetime import datetime
+
+from sqlalchemy import Select, select
 
 from engine.core.database import Database, Tx
 from engine.core.models.tenants import Tenant
-from engine.core.plain_sql import Model
+from engine.core.paging import Page, Window, bad_cursor, keyset, page_of
+from engine.core.periods import utcnow
 from engine.errors import Invalid, NotFound
 from engine.tenants.tenants import clean_name
+from portal.accounts.models import ApiKey
 from portal.accounts.tokens import digest, new_secret
 
 SCOPES = ("ingest", "read", "manage")
 REMEMBER_SECONDS = 3.0
 _MAX_REMEMBERED = 50_000
-
-
-class StoredKey(Model):
-    table = "api_keys"
-    id: str
-    name: str
-    scopes: list[str]
-    tenant: int | None
-    by_customer: bool
-    created_at: datetime
-    revoked_at: datetime | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,18 +32,29 @@ class Key:
 
 
 def create(
-    tx: Tx, name: str, scopes: Iterable[str], tenant: Tenant | None, *, by_customer: bool = False
+    tx: Tx,
+    name: str,
+    scopes: Iterable[str],
+    tenant: Tenant | None,
+    *,
+    by_customer: bool = False,
+    created_by: str | None = None,
 ) -> str:
     """Returns the key itself, which is not stored. Its start is the id that lists show."""
     wanted = sorted(set(scopes))
     if not wanted or not set(wanted) <= set(SCOPES):
         raise Invalid(f"choose at least one scope of {', '.join(SCOPES)}", "scope")
-    key_id = f"tl_{secrets.token_hex(6)}"
-    secret = new_secret(f"{key_id}_")
-    tx.plain.run(
-        """INSERT INTO api_keys (id, digest, name, scopes, tenant, by_customer)
-           VALUES (%s, %s, %s, %s, %s, %s)""",
-        [key_id, digest(secret), clean_name(name), wanted, tenant and tenant.key, by_customer],
+    secret = new_secret(f"tl_{secrets.token_hex(6)}_")
+    tx.add(
+        ApiKey(
+            id=id_of(secret),
+            digest=digest(secret),
+            name=clean_name(name),
+            scopes=wanted,
+            tenant_key=tenant.key if tenant else None,
+            by_customer=by_customer,
+            created_by=created_by,
+        )
     )
     return secret
 
@@ -60,14 +63,62 @@ def id_of(secret: str) -> str:
     return secret[:15]
 
 
-def revoke(tx: Tx, key_id: str, *, only_customers: bool = False) -> None:
+def _live(customer: Tenant | None) -> Select[ApiKey]:
+    """Every live key or, for a customer, those that its own people made."""
+    found = select(ApiKey).where(ApiKey.revoked_at.is_(None))
+    return found.where(ApiKey.tenant_key == customer.key, ApiKey.by_customer) if customer else found
+
+
+def live(tx: Tx, customer: Tenant | None = None) -> Sequence[ApiKey]:
+    return tx.scalars(_live(customer).order_by(ApiKey.created_at)).all()
+
+
+def made_by(tx: Tx, maker: str, customer: Tenant | None) -> Sequence[ApiKey]:
+    return tx.scalars(_live(customer).where(ApiKey.created_by == maker)).all()
+
+
+def page(tx: Tx, window: Window, customer: Tenant | None = None) -> Page[ApiKey]:
+    edge = tx.get(ApiKey, window.cursor) if window.cursor else None
+    if window.cursor and edge is None:
+        raise bad_cursor()
+    listed = keyset(
+        _live(customer),
+        window,
+        (ApiKey.created_at, ApiKey.id),
+        (edge.created_at, edge.id) if edge else None,
+    )
+    return page_of(list(tx.scalars(listed)), window, lambda key: key.id)
+
+
+def revoke(tx: Tx, key_id: str, *, only_customers: bool = False) -> ApiKey:
     """Row security limits a tenant's transaction to its own keys."""
-    if not tx.plain.run(
-        """UPDATE api_keys SET revoked_at = coalesce(revoked_at, now())
-           WHERE id = %s AND (by_customer OR NOT %s)""",
-        [key_id, only_customers],
-    ):
+    key = tx.get(ApiKey, key_id, with_for_update=True)
+    if key is None or (only_customers and not key.by_customer):
         raise NotFound("there is no such key")
+    key.revoked_at = key.revoked_at or utcnow()
+    return key
+
+
+def read_live(tx: Tx, secrets_given: Iterable[str]) -> dict[str, Key]:
+    """Those of the secrets that are live keys, found with one query."""
+    by_digest = {digest(secret): secret for secret in secrets_given}
+    found = tx.execute(
+        _live(None)
+        .add_columns(Tenant.id)
+        .outerjoin(Tenant, Tenant.key == ApiKey.tenant_key)
+        .where(ApiKey.digest.in_(by_digest))
+    )
+    return {
+        by_digest[key.digest]: Key(
+            key.id,
+            key.name,
+            frozenset([*key.scopes, *(["read"] if "manage" in key.scopes else [])]),
+            tenant_id,
+        )
+        for key, tenant_id in found
+        # A key whose tenant is missing must not pass for one that sees every tenant.
+        if (key.tenant_key is None) == (tenant_id is None)
+    }
 
 
 class KeyCache:
@@ -82,21 +133,15 @@ class KeyCache:
         return key if time.monotonic() < until else None
 
     def look_up(self, secret: str) -> Key | None:
-        if (key := self.remembered(secret)) or not secret.startswith("tl_"):
-            return key
+        return self.remembered(secret) or self.read([secret]).get(secret)
+
+    def read(self, secrets_given: Iterable[str]) -> dict[str, Key]:
+        if not (plausible := [secret for secret in secrets_given if secret.startswith("tl_")]):
+            return {}
         until = time.monotonic() + REMEMBER_SECONDS
         with self._database.transaction(staff=True, read_only=True) as tx:
-            row = tx.plain.row(
-                """SELECT k.id, k.name, scopes, tenant,
-                          (SELECT id FROM tenants t WHERE t.tenant = k.tenant) AS tenant_id
-                   FROM api_keys k WHERE digest = %s AND revoked_at IS NULL""",
-                [digest(secret)],
-            )
-        if row is None or (row.tenant is None) != (row.tenant_id is None):
-            return None
+            found = read_live(tx, plausible)
         if len(self._known) >= _MAX_REMEMBERED:
             self._known = {}
-        scopes = frozenset([*row.scopes, *(["read"] if "manage" in row.scopes else [])])
-        key = Key(row.id, row.name, scopes, row.tenant_id)
-        self._known[secret] = until, key
-        return key
+        self._known.update((secret, (until, key)) for secret, key in found.items())
+        return found

@@ -19,6 +19,7 @@ class ApiKey(Base):
     tenant_key: Mapped[int | None] = mapped_column("tenant")
     by_customer: Mapped[bool]
     created_at: Mapped[Stamp]
+    created_by: Mapped[str | None]
     revoked_at: Mapped[datetime | None]
 
 
@@ -58,6 +59,8 @@ class BrowserSession(Base):
 
 
 class OneTimeLink(Base):
+    """It is kept for a while after it stops working, so that its page can say why."""
+
     __tablename__ = "one_time_links"
 
     digest: Mapped[bytes] = mapped_column(primary_key=True)
@@ -65,7 +68,9 @@ class OneTimeLink(Base):
     email: Mapped[str | None]
     tenant_key: Mapped[int | None] = mapped_column("tenant")
     role: Mapped[str | None]
+    created_by: Mapped[str | None]
     expires_at: Mapped[datetime]
+    used_at: Mapped[datetime | None]
 
 
 class Throttle(Base):

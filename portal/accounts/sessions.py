@@ -3,7 +3,11 @@
 from dataclasses import dataclass
 from datetime import timedelta
 
+from sqlalchemy import delete, func, select
+
 from engine.core.database import Tx
+from engine.core.periods import utcnow
+from portal.accounts.models import BrowserSession, Membership, User
 from portal.accounts.tokens import digest, new_secret
 
 USER_LIFETIME, LINK_LIFETIME = timedelta(hours=12), timedelta(hours=1)
@@ -43,10 +47,15 @@ def start(
 ) -> Visitor:
     token = new_secret()
     lifetime = USER_LIFETIME if user_id and not awaits_code else LINK_LIFETIME
-    tx.plain.run(
-        """INSERT INTO sessions (digest, user_id, tenant, role, awaits_code, expires_at)
-           VALUES (%s, %s, %s, %s, %s, now() + %s)""",
-        [digest(token), user_id, tenant, role, awaits_code, lifetime],
+    tx.add(
+        BrowserSession(
+            digest=digest(token),
+            user_id=user_id,
+            tenant_key=tenant,
+            role=role,
+            awaits_code=awaits_code,
+            expires_at=utcnow() + lifetime,
+        )
     )
     visitor = load(tx, token)
     if visitor is None:
@@ -55,29 +64,33 @@ def start(
 
 
 def load(tx: Tx, token: str) -> Visitor | None:
-    row = tx.plain.row(
-        """SELECT s.user_id, s.tenant, s.role, s.awaits_code, u.email, u.staff_role,
-                  u.totp_secret IS NOT NULL AS has_totp,
-                  (SELECT json_object_agg(tenant, role) FROM memberships m
-                   WHERE m.user_id = s.user_id) AS roles
-           FROM sessions s LEFT JOIN users u ON u.id = s.user_id
-           WHERE digest = %s AND expires_at > now()""",
-        [digest(token)],
-    )
-    if row is None:
+    rows = tx.execute(
+        select(BrowserSession, User, Membership)
+        .outerjoin(User, User.id == BrowserSession.user_id)
+        .outerjoin(Membership, Membership.user_id == BrowserSession.user_id)
+        .where(BrowserSession.digest == digest(token), BrowserSession.expires_at > func.now())
+    ).all()
+    if not rows:
         return None
-    roles = {int(tenant): role for tenant, role in (row.roles or {}).items()}
-    if row.user_id is None:
-        roles = {row.tenant: row.role}
+    session, user, _ = rows[0]
+    if session.tenant_key is not None and session.role is not None:
+        return Visitor(token, None, None, None, False, False, {session.tenant_key: session.role})
+    roles = {member.tenant_key: member.role for _, _, member in rows if member}
+    has_totp = user.totp_secret is not None
     return Visitor(
-        token, row.user_id, row.email, row.staff_role, row.has_totp, row.awaits_code, roles
+        token, user.id, user.email, user.staff_role, has_totp, session.awaits_code, roles
     )
 
 
 def end(tx: Tx, token: str) -> None:
-    tx.plain.run("DELETE FROM sessions WHERE digest = %s", [digest(token)])
+    tx.execute(delete(BrowserSession).where(BrowserSession.digest == digest(token)))
+
+
+def end_all(tx: Tx, user_id: int, *, but: str = "") -> None:
+    """End a person's sessions, except the one with the token `but`."""
+    theirs = delete(BrowserSession).where(BrowserSession.user_id == user_id)
+    tx.execute(theirs.where(BrowserSession.digest != digest(but)))
 
 
 def forget_expired(tx: Tx) -> None:
-    for table in ("sessions", "one_time_links", "throttles"):
-        tx.plain.run(f"DELETE FROM {table} WHERE expires_at < now()")
+    tx.execute(delete(BrowserSession).where(BrowserSession.expires_at < func.now()))

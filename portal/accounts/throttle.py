@@ -1,10 +1,17 @@
 """Limits on guessing, shared by every node. An attempt is counted before it is checked."""
 
+from collections.abc import Iterable
+from datetime import timedelta
+
+from sqlalchemy import case, delete, func, update
+from sqlalchemy.dialects.postgresql import insert
+
 from engine.core.database import Database, Tx
 from engine.errors import Problem
+from portal.accounts.models import Throttle
 from portal.accounts.tokens import digest
 
-WINDOW_SECONDS = 900
+WINDOW = timedelta(minutes=15)
 
 
 class Throttled(Problem):
@@ -20,24 +27,33 @@ def attempt(database: Database, limits: dict[str, int]) -> None:
         raise Throttled("too many attempts; wait a quarter of an hour and try again")
 
 
+def _stored(subjects: Iterable[str]) -> list[str]:
+    """Subjects are kept as digests, since what was typed as an address may be a password."""
+    return [digest(subject).hex() for subject in subjects]
+
+
 def _count(tx: Tx, subject: str) -> int:
-    return int(
-        tx.plain.value(
-            f"""INSERT INTO throttles AS t VALUES (%s, 1, now() + interval '{WINDOW_SECONDS} s')
-                ON CONFLICT (subject) DO UPDATE SET
-                    attempts = CASE WHEN t.expires_at > now() THEN t.attempts + 1 ELSE 1 END,
-                    expires_at = CASE WHEN t.expires_at > now() THEN t.expires_at
-                                      ELSE excluded.expires_at END
-                RETURNING attempts""",
-            [digest(subject).hex()],
-        )
+    ends, running = func.now() + WINDOW, Throttle.expires_at > func.now()
+    first = insert(Throttle).values(subject=_stored([subject])[0], attempts=1, expires_at=ends)
+    counted = first.on_conflict_do_update(
+        index_elements=[Throttle.subject],
+        set_={
+            "attempts": case((running, Throttle.attempts + 1), else_=1),
+            "expires_at": case((running, Throttle.expires_at), else_=ends),
+        },
     )
+    return tx.scalars(counted.returning(Throttle.attempts)).one()
 
 
-def forgive(tx: Tx, limits: dict[str, int]) -> None:
+def forgive(tx: Tx, subjects: Iterable[str]) -> None:
     """The attempt was right, so it does not count."""
-    for subject in limits:
-        tx.plain.run(
-            "UPDATE throttles SET attempts = attempts - 1 WHERE subject = %s",
-            [digest(subject).hex()],
-        )
+    counted = update(Throttle).where(Throttle.subject.in_(_stored(subjects)))
+    tx.execute(counted.values(attempts=Throttle.attempts - 1))
+
+
+def clear(tx: Tx, subjects: Iterable[str]) -> None:
+    tx.execute(delete(Throttle).where(Throttle.subject.in_(_stored(subjects))))
+
+
+def forget_expired(tx: Tx) -> None:
+    tx.execute(delete(Throttle).where(Throttle.expires_at < func.now()))

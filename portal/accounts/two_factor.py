@@ -7,6 +7,9 @@ import time
 import pyotp
 
 from engine.core.database import Tx
+from engine.errors import Conflict, Invalid
+from portal.accounts import sessions
+from portal.accounts.models import BrowserSession, User
 from portal.accounts.tokens import digest
 
 _STEP_SECONDS = 30
@@ -30,49 +33,51 @@ def _step_of(secret: str, code: str) -> int | None:
     )
 
 
+def _locked(tx: Tx, user_id: int) -> User:
+    return tx.get_one(User, user_id, with_for_update=True)
+
+
 def offer(tx: Tx, session_token: str) -> str:
     """The TOTP secret on offer to this sign-in, the same each time it asks."""
-    return str(
-        tx.plain.value(
-            """UPDATE sessions SET offered_secret = coalesce(offered_secret, %s)
-               WHERE digest = %s RETURNING offered_secret""",
-            [pyotp.random_base32(), digest(session_token)],
-        )
-    )
+    session = tx.get_one(BrowserSession, digest(session_token), with_for_update=True)
+    session.offered_secret = session.offered_secret or pyotp.random_base32()
+    return session.offered_secret
 
 
-def enrol(tx: Tx, user_id: int, session_token: str, code: str) -> list[str] | None:
-    """The recovery codes, or None if the code is wrong. Other sessions end."""
-    secret = offer(tx, session_token)
+def enrol(tx: Tx, user_id: int, session_token: str, code: str) -> list[str]:
+    """Returns the recovery codes. The person's other sessions end."""
+    user, secret = _locked(tx, user_id), offer(tx, session_token)
+    if user.totp_secret is not None:
+        raise Conflict("two-step sign-in is already on; you can make new recovery codes below")
     if (step := _step_of(secret, code)) is None:
-        return None
+        raise Invalid("that code is wrong; check the time on your device", "code")
+    user.totp_secret, user.totp_step = secret, step
+    tx.get_one(BrowserSession, digest(session_token)).offered_secret = None
+    sessions.end_all(tx, user_id, but=session_token)
+    return renew_recovery_codes(tx, user_id)
+
+
+def renew_recovery_codes(tx: Tx, user_id: int) -> list[str]:
+    """The earlier ones stop working."""
+    user = _locked(tx, user_id)
+    if user.totp_secret is None:
+        raise Conflict("two-step sign-in is off, so there are no recovery codes")
     codes = ["-".join(secrets.token_hex(2) for _ in range(5)) for _ in range(_RECOVERY_CODES)]
-    tx.plain.run(
-        "UPDATE users SET totp_secret = %s, totp_step = %s, recovery_digests = %s WHERE id = %s",
-        [secret, step, [digest(_tidy(each)) for each in codes], user_id],
-    )
-    own = digest(session_token)
-    tx.plain.run("DELETE FROM sessions WHERE user_id = %s AND digest <> %s", [user_id, own])
-    tx.plain.run("UPDATE sessions SET offered_secret = NULL WHERE digest = %s", [own])
+    user.recovery_digests = [digest(_tidy(code)) for code in codes]
     return codes
 
 
 def accept(tx: Tx, user_id: int, code: str) -> bool:
     """Each code, of either kind, works once."""
-    secret = tx.plain.value("SELECT totp_secret FROM users WHERE id = %s", [user_id])
-    if secret and (step := _step_of(secret, code)) is not None:
-        sql = "UPDATE users SET totp_step = %(step)s WHERE id = %(id)s AND totp_step < %(step)s"
-        return bool(tx.plain.run(sql, {"step": step, "id": user_id}))
-    return bool(
-        tx.plain.run(
-            """UPDATE users SET recovery_digests = array_remove(recovery_digests, %(code)s)
-               WHERE id = %(id)s AND %(code)s = ANY (recovery_digests)""",
-            {"code": digest(_tidy(code)), "id": user_id},
-        )
-    )
+    user = _locked(tx, user_id)
+    if user.totp_secret and (step := _step_of(user.totp_secret, code)) is not None:
+        fresh, user.totp_step = step > user.totp_step, max(step, user.totp_step)
+        return fresh
+    left = [kept for kept in user.recovery_digests if kept != digest(_tidy(code))]
+    found, user.recovery_digests = left != user.recovery_digests, left
+    return found
 
 
 def remove(tx: Tx, user_id: int) -> None:
-    tx.plain.run(
-        "UPDATE users SET totp_secret = NULL, recovery_digests = '{}' WHERE id = %s", [user_id]
-    )
+    user = _locked(tx, user_id)
+    user.totp_secret, user.recovery_digests = None, []

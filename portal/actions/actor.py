@@ -1,5 +1,6 @@
 """Who is acting, for the audit log."""
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
@@ -27,3 +28,16 @@ class Actor:
         """`detail` says in words what changed, from what to what."""
         key = tenant.key if tenant else None
         audit_log.record(tx, self.name, action, key, detail, self.address)
+
+    def record_changes(
+        self,
+        tx: Tx,
+        action: str,
+        tenant: Tenant | None,
+        before: Mapping[str, str],
+        after: Mapping[str, str],
+    ) -> None:
+        """Record each named value that differs, or nothing if none does."""
+        changes = [f"{k} from {before[k]} to {v}" for k, v in after.items() if before[k] != v]
+        if changes:
+            self.record(tx, action, tenant, "; ".join(changes))

@@ -3,6 +3,7 @@
 from typing import Any
 
 from engine.core.database import Tx
+from engine.core.models.guard import Budget
 from engine.core.models.tenants import Tenant
 from engine.core.paging import Window, bad_cursor
 from engine.core.periods import utcnow
@@ -45,7 +46,7 @@ def topup_view(topup: topup_rows.Topup) -> schemas.Topup:
     )
 
 
-def budget_view(budget: budgets.Budget) -> schemas.Budget:
+def budget_view(budget: Budget) -> schemas.Budget:
     amount = format_amount(budget.amount)
     return schemas.Budget(amount, budget.period, budget.end_user or None, budget.set_by)
 

@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from engine.errors import Invalid, NotFound
+from engine.errors import Invalid
 from portal.cli import session
 
 
@@ -26,24 +26,19 @@ def keys() -> None:
 @click.option("--tenant", "tenant_id", help="Tie the key to one tenant.")
 def create_key(name: str, scopes: tuple[str, ...], tenant_id: str | None) -> None:
     """Print a new key, once."""
-    from engine.tenants import tenants
-    from portal.accounts import audit_log, keys
+    from portal.actions import keys
 
-    with session.connected() as runtime, runtime.portal.transaction(staff=True) as tx:
-        tenant = tenants.get(tx, tenant_id.strip()) if tenant_id is not None else None
-        secret = keys.create(tx, name, scopes, tenant)
-        detail = f"{keys.id_of(secret)} {' '.join(scopes)}"
-        audit_log.record(tx, session.ACTOR, "key created", tenant.key if tenant else None, detail)
-    click.echo(secret)
+    with session.acting() as actor:
+        click.echo(keys.create(actor, name, scopes, tenant_id and tenant_id.strip()))
 
 
 @keys.command("list")
 def list_keys() -> None:
     """List the live keys."""
-    from portal.accounts.keys import StoredKey
+    from portal.accounts import keys
 
-    with session.connected() as runtime, runtime.portal.transaction(staff=True) as tx:
-        for key in tx.plain.select(StoredKey, "WHERE revoked_at IS NULL ORDER BY created_at"):
+    with session.acting() as actor, actor.within(None) as tx:
+        for key in keys.live(tx):
             click.echo(f"{key.id}  {','.join(key.scopes):18}  {key.name}")
 
 
@@ -51,11 +46,11 @@ def list_keys() -> None:
 @click.argument("key")
 def revoke_key(key: str) -> None:
     """Revoke KEY, given whole or by its id. It stops working within five seconds."""
-    from portal.accounts import audit_log, keys
+    from portal.accounts.keys import id_of
+    from portal.actions import keys
 
-    with session.connected() as runtime, runtime.portal.transaction(staff=True) as tx:
-        keys.revoke(tx, key_id := keys.id_of(key.strip()))
-        audit_log.record(tx, session.ACTOR, "key revoked", None, key_id)
+    with session.acting() as actor:
+        keys.revoke(actor, id_of(key.strip()))
 
 
 @click.group()
@@ -85,22 +80,17 @@ def _read_password(from_stdin: bool) -> str:
 @_password
 def create_user(email: str, role: str, tenant_id: str | None, password_stdin: bool) -> None:
     """Create a user, or give an existing one a role in another tenant."""
-    from engine.tenants import tenants
-    from portal.accounts import audit_log, users
+    from portal.accounts import users
+    from portal.actions import people
 
     if (role in users.MEMBER_ROLES) != (tenant_id is not None):
         raise Invalid("an owner or viewer needs --tenant; support and operators take none")
-    email, password_hash = (
-        tenants.clean_email(email),
-        users.hash_password(_read_password(password_stdin)),
-    )
-    with session.connected() as runtime, runtime.portal.transaction(staff=True) as tx:
-        tenant = tenants.get(tx, tenant_id.strip()).key if tenant_id is not None else None
-        existing = users.find(tx, email)
-        users.grant(tx, existing or users.create(tx, email, password_hash), role, tenant)
-        audit_log.record(tx, session.ACTOR, "role given", tenant, f"{email} {role}")
-    kept = " The account existed, and keeps its password." if existing else ""
-    click.echo(f"{email} is now {role}.{kept}")
+    password_hash = users.hash_password(_read_password(password_stdin))
+    with session.acting() as actor:
+        tenant_id = tenant_id and tenant_id.strip()
+        user, new = people.add_user(actor, email, password_hash, role, tenant_id)
+    kept = "" if new else " The account existed, and keeps its password."
+    click.echo(f"{user.email} is now {role}.{kept}")
 
 
 @users.command("reset")
@@ -108,15 +98,12 @@ def create_user(email: str, role: str, tenant_id: str | None, password_stdin: bo
 @_password
 def reset_user(email: str, password_stdin: bool) -> None:
     """Set a new password and remove two-step sign-in, for someone who is locked out."""
-    from portal.accounts import audit_log, two_factor, users
+    from portal.accounts import users
+    from portal.actions import account
 
     password_hash = users.hash_password(_read_password(password_stdin))
-    with session.connected() as runtime, runtime.portal.transaction(staff=True) as tx:
-        if (user := users.find(tx, email)) is None:
-            raise NotFound(f"{email} has no account")
-        users.set_password(tx, user, password_hash)
-        two_factor.remove(tx, user.id)
-        audit_log.record(tx, session.ACTOR, "account reset", None, user.email)
+    with session.acting() as actor:
+        account.reset(actor, email, password_hash)
 
 
 COMMANDS = [keys, users]

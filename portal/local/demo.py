@@ -13,6 +13,7 @@ from typing import Any
 import requests
 
 from engine import upkeep
+from engine.core.models.guard import Budget
 from engine.core.models.tenants import Tenant
 from engine.core.periods import DAY, day_of, month_of, previous_month, start_of, utcnow
 from engine.invoicing import collection as invoicing
@@ -98,7 +99,7 @@ def _fill(runtime: Runtime, password: str) -> str:
             for name in memberships or [""]:
                 users.grant(tx, user, role, made[name].key if name else None)
         changes.add_meter(tx, "page_scanned", "0.012")
-        budgets.put(tx, budgets.Budget(made["acme"].key, "owner", "day", "*", 5 * UNIT))
+        budgets.put(tx, Budget(made["acme"].key, "owner", "day", "*", 5 * UNIT))
         secret = keys.create(tx, "Demo", ["ingest", "manage"], None)
 
     now = utcnow()

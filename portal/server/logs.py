@@ -49,6 +49,7 @@ def config(level: str) -> dict[str, Any]:
         "handlers": {"console": {"class": "logging.StreamHandler", "formatter": "json"}},
         "root": {"level": level, "handlers": ["console"]},
         "loggers": {
-            name: dict(quiet) for name in ("_granian", "granian.access", "stripe", "fontTools")
+            name: dict(quiet)
+            for name in ("_granian", "granian.access", "stripe", "fontTools", "httpx2")
         },
     }

@@ -163,12 +163,13 @@ def _start_child(settings: Settings) -> Runtime:
 
 
 def run_worker(runtime: Runtime) -> None:
-    from portal.worker.scheduler import Worker
+    from portal.worker.jobs import jobs
+    from portal.worker.scheduler import Scheduler
 
     stop = threading.Event()
     for signum in (signal.SIGTERM, signal.SIGINT):
         signal.signal(signum, lambda *_: stop.set())
-    Worker(runtime).run(stop)
+    Scheduler(runtime.payments, jobs(runtime)).run(stop)
 
 
 def _worker_process(settings: Settings, log_config: dict[str, object]) -> None:

@@ -1,40 +1,30 @@
-"""Inviting and removing people: the same for a tenant's team (a key) and the staff (None)."""
+"""The forms that invite and remove people: the same for a tenant's team and, with None, the staff."""
 
-from flask import url_for
+from flask import Response, flash, g, url_for
 
 from engine.core.models.tenants import Tenant
-from engine.errors import Conflict, Invalid
-from engine.tenants import tenants
-from portal.accounts import links, throttle, users
+from engine.core.periods import utcnow
+from portal.accounts import links, users
+from portal.actions import people
 from portal.context import absolute, runtime
-from portal.notifications import outbox
-from portal.web.access import across_tenants, field, record
-from portal.web.formats import brand
+from portal.web.access import across_tenants, actor, field, see
 
 
-def listing(tenant: int | None) -> dict[str, object]:
+def listing(tenant: Tenant | None) -> dict[str, object]:
+    key = tenant.key if tenant else None
     with across_tenants(read_only=True) as tx:
-        return {"people": users.people(tx, tenant), "invitations": links.invitations(tx, tenant)}
+        members, invitations = users.people(tx, key), links.invitations(tx, key)
+    return {"people": members, "invitations": invitations, "now": utcnow()}
 
 
 def invite(tenant: Tenant | None) -> str:
-    key, roles = (tenant.key, users.MEMBER_ROLES) if tenant else (None, users.STAFF_ROLES)
-    email, role, site = tenants.clean_email(field("email")), field("role").lower(), brand().name
-    if role not in roles:
-        raise Invalid(f"the role must be {' or '.join(roles)}", "role")
-    throttle.attempt(runtime().portal, {f"invitations by {key}": 50})
-    with across_tenants() as tx:
-        if (known := users.find(tx, email)) and known.id in users.roster(tx, key):
-            raise Conflict(f"{email} has already joined", "email")
-        links.withdraw(tx, key, email)
-        token, _ = links.create(tx, "invitation", email=email, tenant=key, role=role)
-        team = tenant.name if tenant else "the staff"
-        body = (
-            f"You are invited to join {team} on {site}, as {role}. The link works for a week:\n\n"
-            f"{absolute(url_for('auth.invitation', token=token))}\n"
-        )
-        outbox.queue(tx, "email", email, f"Join {team} on {site}", body)
-        record(tx, "invited", f"{email} as {role}", key)
+    email = people.invite(
+        actor(),
+        tenant,
+        field("email"),
+        field("role").lower(),
+        lambda token: absolute(url_for("auth.invitation", token=token)),
+    )
     if runtime().deployment.sandbox:
         return f"The invitation to {email} is in the sandbox mailbox, at /mailbox."
     if runtime().settings.smtp_url is None:
@@ -42,18 +32,26 @@ def invite(tenant: Tenant | None) -> str:
     return f"An invitation is on its way to {email}."
 
 
-def withdraw(tenant: int | None) -> str:
-    with across_tenants() as tx:
-        links.withdraw(tx, tenant, field("email").lower())
-        record(tx, "invitation withdrawn", field("email"), tenant)
+def withdraw(tenant: Tenant | None) -> str:
+    people.withdraw(actor(), tenant, field("email"))
     return "The invitation is withdrawn."
 
 
-def change(tenant: int | None, user_id: int) -> str:
+def change(tenant: Tenant | None, user_id: int) -> str | Response:
     role = None if field("role") == "none" else field("role")
-    with across_tenants() as tx:
-        user = users.change_role(tx, tenant, user_id, role)
-        record(
-            tx, "role changed" if role else "person removed", f"{user.email} {role or ''}", tenant
-        )
-    return f"{user.email} is now {role}." if role else f"{user.email} is removed."
+    done = people.change_role(actor(), tenant, user_id, role)
+    news = f"{done.user.email} is now {role}." if role else f"{done.user.email} is removed."
+    if done.cancelled_invitations:
+        news += " The invitations that they sent are cancelled."
+    if done.live_keys:
+        names = ", ".join(key.name for key in done.live_keys[:5])
+        news += f" The keys that they made still work: {names}"
+        news += " and more." if len(done.live_keys) > 5 else "."
+    if user_id == g.visitor.user_id:
+        # The page that they came from may no longer be theirs to see.
+        flash(news)
+        return see("auth.home")
+    if done.live_keys:
+        flash(f"{news} Revoke any that they may have kept.")
+        return see("team.page", _anchor="keys") if tenant else see("admin.key_list")
+    return news

@@ -1,31 +1,25 @@
-"""The background worker. Its queue is the state of the books; PostgreSQL hands out the turns.
-
-Any number may run. A lease keeps them from repeating each other's work, and every job is also
-safe when two do run it at once.
-"""
+"""Runs each job when it is due. Any number of workers may run: a lease in the table `schedules`
+keeps them from repeating each other's work."""
 
 import logging
 import secrets
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from datetime import timedelta
+from typing import Any, TypeAlias
 
-from engine import upkeep
-from engine.audit.reconcile import reconcile
-from engine.core.periods import utcnow
-from engine.core.plain_sql import as_json
-from engine.errors import Unavailable
-from engine.invoicing import collection as invoicing
-from engine.invoicing import invoices
-from engine.payments import auto_topup, stripe_events
-from portal.accounts import sessions
-from portal.notifications import outbox
-from portal.runtime import Runtime
+from sqlalchemy import case, func, select, update
+from sqlalchemy.dialects.postgresql import insert
 
-LEASE_SECONDS = 15
+from engine.core.database import Database
+from engine.core.models.deployment import Schedule
+from engine.errors import Problem, Unavailable
+
+LEASE = timedelta(seconds=15)
 _RETRY_SECONDS = 600
-_DAY = 86_400
+
+Memo: TypeAlias = dict[str, Any] | None
 
 log = logging.getLogger(__name__)
 
@@ -36,68 +30,24 @@ class Job:
 
     name: str
     every_seconds: float
-    run: Callable[[Any], object]
+    run: Callable[[Memo], Memo]
     first_after_seconds: float = 0
 
 
-def jobs(runtime: Runtime) -> list[Job]:
-    gateway = runtime.gateway
-
-    def roll_up(_: object) -> None:
-        for _ in range(100):
-            if not upkeep.catch_up(gateway.billing):
-                break
-        upkeep.collect_unpaid(gateway.billing)
-
-    def close_months(_: object) -> None:
-        for closing in invoices.close_due(runtime.payments, utcnow()):
-            if closing.invoice:
-                log.info("closed %s", closing.invoice.id)
-
-    def post_webhooks(_: object) -> None:
-        outbox.queue_alerts(runtime)
-        outbox.deliver(runtime, "webhook")
-
-    def check_books(_: object) -> None:
-        for drift in reconcile(gateway, utcnow()).drifts:
-            log.error("drift: %s", drift)
-
-    def tidy(_: object) -> None:
-        outbox.forget_old(runtime)
-        with runtime.portal.transaction(staff=True) as tx:
-            sessions.forget_expired(tx)
-
-    return [
-        Job("rollups", 2, roll_up),
-        Job("auto top-up", 1, lambda _: auto_topup.run(gateway)),
-        Job("send invoices", 1, lambda _: invoicing.send_due(gateway)),
-        Job(
-            "sweep",
-            10 if runtime.deployment.sandbox else 60,
-            lambda memo: stripe_events.sweep(gateway, memo),
-        ),
-        Job("close months", 60, close_months),
-        Job("webhooks", 1, post_webhooks),
-        Job("email", 1, lambda _: outbox.deliver(runtime, "email")),
-        Job("reconcile", 7 * _DAY, check_books, first_after_seconds=_DAY),
-        Job("tidy", 3600, tidy),
-    ]
-
-
-class Worker:
-    def __init__(self, runtime: Runtime) -> None:
-        self._database = runtime.payments
-        self._jobs = {job.name: job for job in jobs(runtime)}
+class Scheduler:
+    def __init__(self, database: Database, jobs: Iterable[Job]) -> None:
+        self._database = database
+        self._jobs = {job.name: job for job in jobs}
         self._name = secrets.token_hex(8)
         self._running: dict[str, threading.Thread] = {}
 
     def run(self, stop: threading.Event) -> None:
-        known = False
+        registered = False
         while not stop.is_set():
             try:
-                if not known:
+                if not registered:
                     self._register()
-                    known = True
+                    registered = True
                 self._start_due()
             except Unavailable as error:
                 log.warning("%s", error)
@@ -106,49 +56,58 @@ class Worker:
             thread.join(5)
 
     def _register(self) -> None:
+        rows = [
+            {"job": job.name, "due_at": func.now() + timedelta(seconds=job.first_after_seconds)}
+            for job in self._jobs.values()
+        ]
         with self._database.transaction() as tx:
-            for job in self._jobs.values():
-                tx.plain.run(
-                    """INSERT INTO schedules (job, due_at) VALUES (%s, now() + %s * interval '1 s')
-                       ON CONFLICT DO NOTHING""",
-                    [job.name, job.first_after_seconds],
-                )
+            tx.execute(insert(Schedule).values(rows).on_conflict_do_nothing())
 
     def _start_due(self) -> None:
         """Take the jobs that are due, and renew the leases of those in hand."""
         busy = [name for name, thread in self._running.items() if thread.is_alive()]
+        mine_or_due = case(
+            (Schedule.job.in_(busy), Schedule.holder == self._name),
+            else_=Schedule.due_at <= func.now(),
+        )
+        wanted = select(Schedule.job).where(Schedule.job.in_(self._jobs), mine_or_due)
         with self._database.transaction() as tx:
-            claimed = tx.plain.tuples(
-                f"""UPDATE schedules SET holder = %(me)s, due_at = now() + interval '{LEASE_SECONDS} s'
-                    WHERE job IN (
-                        SELECT job FROM schedules WHERE job = ANY (%(jobs)s) AND CASE
-                            WHEN job = ANY (%(busy)s) THEN holder = %(me)s ELSE due_at <= now() END
-                        FOR UPDATE SKIP LOCKED)
-                    RETURNING job, memo""",
-                {"me": self._name, "jobs": list(self._jobs), "busy": busy},
-            )
+            claimed = tx.execute(
+                update(Schedule)
+                .where(Schedule.job.in_(wanted.with_for_update(skip_locked=True)))
+                .values(holder=self._name, due_at=func.now() + LEASE)
+                .returning(Schedule.job, Schedule.memo)
+            ).all()
         for name, memo in claimed:
             if name not in busy:
-                thread = threading.Thread(
-                    target=self._do, args=(self._jobs[name], memo), daemon=True
+                self._running[name] = threading.Thread(
+                    target=self._run_job, args=(self._jobs[name], memo), daemon=True
                 )
-                self._running[name] = thread
-                thread.start()
+                self._running[name].start()
 
-    def _do(self, job: Job, memo: object) -> None:
-        wait = min(job.every_seconds, _RETRY_SECONDS)
+    def _run_job(self, job: Job, memo: Memo) -> None:
+        wait, problem = min(job.every_seconds, _RETRY_SECONDS), None
         try:
             memo, wait = job.run(memo), job.every_seconds
-        except Unavailable as error:
-            log.warning("%s will be tried again: %s", job.name, error)
-        except Exception:
-            log.exception("%s failed and will be tried again", job.name)
+        except Exception as error:
+            foreseen = isinstance(error, Problem)
+            log.warning("%s will be tried again: %s", job.name, error, exc_info=not foreseen)
+            problem = str(error)[:500] if foreseen else "an unforeseen error, which is in the log"
+        finished = (
+            update(Schedule)
+            .where(Schedule.job == job.name, Schedule.holder == self._name)
+            .values(
+                holder=None,
+                memo=memo,
+                due_at=func.now() + timedelta(seconds=wait),
+                problem=problem,
+                failing_since=func.coalesce(Schedule.failing_since, func.now())
+                if problem
+                else None,
+            )
+        )
         try:
             with self._database.transaction() as tx:
-                tx.plain.run(
-                    """UPDATE schedules SET holder = NULL, memo = %s, due_at = now() + %s * interval '1 s'
-                       WHERE job = %s AND holder = %s""",
-                    [as_json(memo), wait, job.name, self._name],
-                )
+                tx.execute(finished)
         except Unavailable as error:
             log.warning("the lease on %s is left to lapse: %s", job.name, error)

@@ -29,7 +29,10 @@ class Reconciliation(Base):
 
 
 class Schedule(Base):
-    """When a background job is next due. While `holder` runs it, `due_at` ends the lease."""
+    """When a background job is next due. While `holder` runs it, `due_at` ends the lease.
+
+    `problem` says why its latest run failed, and `failing_since` when the failures began.
+    """
 
     __tablename__ = "schedules"
 
@@ -37,3 +40,18 @@ class Schedule(Base):
     due_at: Mapped[datetime]
     holder: Mapped[str | None]
     memo: Mapped[dict[str, Any] | None]
+    problem: Mapped[str | None]
+    failing_since: Mapped[datetime | None]
+
+
+class SetAside(Base):
+    """An item that a background job could not handle. `subject` names it within the tenant."""
+
+    __tablename__ = "set_aside"
+
+    job: Mapped[str] = mapped_column(primary_key=True)
+    tenant_key: Mapped[int] = mapped_column("tenant", primary_key=True)
+    subject: Mapped[str] = mapped_column(primary_key=True)
+    problem: Mapped[str]
+    first_failed_at: Mapped[Stamp]
+    tried_at: Mapped[datetime]

@@ -1,12 +1,13 @@
 """What the guard weighs before a call, and what it refused."""
 
-from datetime import datetime
+from datetime import date, datetime
 
 from sqlalchemy import ForeignKey
-from sqlalchemy.orm import Mapped, mapped_column
+from sqlalchemy.orm import Mapped, MappedAsDataclass, mapped_column
 
 from engine.core.models.base import Amount, Base, BigInt
 from engine.core.models.tenants import Wallet
+from engine.core.periods import DAY, month_of, next_month
 
 
 class Hold(Base):
@@ -41,7 +42,7 @@ class UnpaidTurn(Base):
     report: Mapped[str]
 
 
-class Budget(Base):
+class Budget(MappedAsDataclass, Base):
     """`end_user` is '' for the whole tenant and '*' for each end user.
 
     The operator's caps and the owner's are separate rows, and all of them bind.
@@ -56,6 +57,12 @@ class Budget(Base):
     period: Mapped[str] = mapped_column(primary_key=True)
     end_user: Mapped[str] = mapped_column(primary_key=True)
     amount: Mapped[Amount]
+
+    def span(self, today: date) -> tuple[date, date]:
+        """The first day of the present period, and the first day after it."""
+        if self.period == "day":
+            return today, today + DAY
+        return month_of(today), next_month(month_of(today))
 
 
 class Refusal(Base):

@@ -50,7 +50,10 @@ class Wallet(Base):
 
 
 class Alert(Base):
-    """`crossing` names the occasion, so that each raises one alert."""
+    """`crossing` names the occasion, so that each raises one alert.
+
+    Alerts with the same `digest` share one email, which says that in place of their messages.
+    """
 
     __tablename__ = "alerts"
 
@@ -58,6 +61,7 @@ class Alert(Base):
     kind: Mapped[str] = mapped_column(primary_key=True)
     crossing: Mapped[str] = mapped_column(primary_key=True)
     message: Mapped[str]
+    digest: Mapped[str | None]
     data: Mapped[dict[str, Any]]
     raised_at: Mapped[Stamp]
     queued: Mapped[bool] = mapped_column(server_default=false())

@@ -2,38 +2,60 @@
 
 import re
 
-from flask import Blueprint, Response, flash, render_template, request, session, url_for
+from flask import (
+    Blueprint,
+    Response,
+    flash,
+    make_response,
+    render_template,
+    request,
+    session,
+    url_for,
+)
 from flask.typing import ResponseReturnValue
 from flask_login import login_user
 
-from engine.core.database import Tx
-from engine.errors import NotFound, Problem
+from engine.errors import NotFound
 from engine.tenants import tenants
-from portal.accounts import audit_log, links, sessions, throttle, two_factor, users
+from portal.accounts import links, users
 from portal.accounts.sessions import Visitor
+from portal.actions import people
+from portal.actions import sign_in as sign_in_actions
+from portal.actions.actor import Actor
 from portal.context import absolute, runtime
 from portal.notifications import outbox
 from portal.web import access
 from portal.web.access import across_tenants, field, form_of, go, see
-from portal.web.formats import brand
 
 blueprint = Blueprint("auth", __name__)
 
 
-class WrongCredentials(Problem):
-    code = "unauthorized"
+def _stranger(name: str = "unknown address") -> Actor:
+    return Actor(runtime(), name, request.remote_addr)
 
 
-def _note(tx: Tx, actor: str, action: str, tenant: int | None = None, detail: str = "") -> None:
-    audit_log.record(tx, actor, action, tenant, detail, request.remote_addr)
-
-
-def enter(tx: Tx, visitor: Visitor) -> None:
+def enter(visitor: Visitor) -> None:
     """Whatever session the browser had ends, so none can be planted beforehand."""
     if previous := session.get("_user_id"):
-        sessions.end(tx, previous)
+        sign_in_actions.sign_out(_stranger(), previous)
     session.clear()
     login_user(visitor)
+
+
+def _go_on(visitor: Visitor) -> Response:
+    enter(visitor)
+    if visitor.awaits_code:
+        return see("auth.code", next=_onward())
+    return go(_onward() or url_for("auth.home"))
+
+
+def _password() -> str:
+    return request.form.get("password", "")
+
+
+@blueprint.errorhandler(links.DeadLink)
+def dead_link(error: links.DeadLink) -> Response:
+    return make_response(render_template("auth/dead_link.html", link=error), 404)
 
 
 def _onward() -> str | None:
@@ -62,29 +84,7 @@ def login() -> str:
 @blueprint.post("/login")
 @form_of("auth.login")
 def sign_in() -> Response:
-    email, address = field("email").lower()[:255], request.remote_addr
-    limits = {
-        f"login {address} {email}": 8,
-        f"logins from {address}": 100,
-        f"logins as {email}": 50,
-    }
-    throttle.attempt(runtime().portal, limits)
-    with across_tenants(read_only=True) as tx:
-        user = users.find(tx, email)
-    matches = users.password_matches(user, request.form.get("password", ""))
-    with across_tenants() as tx:
-        # The password may have been changed while it was being checked.
-        same = "SELECT 1 FROM users WHERE id = %s AND password_hash = %s FOR SHARE"
-        if user and matches and tx.plain.value(same, [user.id, user.password_hash]):
-            throttle.forgive(tx, limits)
-            enter(tx, sessions.start(tx, user_id=user.id, awaits_code=bool(user.totp_secret)))
-            if user.totp_secret:
-                return see("auth.code", next=_onward())
-            _note(tx, user.email, "signed in")
-            return go(_onward() or url_for("auth.home"))
-        # What was typed for an unknown address may well be a password.
-        _note(tx, user.email if user else "unknown address", "sign-in failed")
-    raise WrongCredentials("that email and password do not match")
+    return _go_on(sign_in_actions.with_password(_stranger(), field("email"), _password()))
 
 
 @blueprint.get("/login/code")
@@ -99,36 +99,25 @@ def check_code() -> Response:
     who = access.anyone()
     if who is None or who.user_id is None or not who.awaits_code:
         return see("auth.home")
-    limits = {f"codes of {who.user_id}": 6}
-    throttle.attempt(runtime().portal, limits)
-    with across_tenants() as tx:
-        if two_factor.accept(tx, who.user_id, field("code")):
-            throttle.forgive(tx, limits)
-            enter(tx, sessions.start(tx, user_id=who.user_id))
-            _note(tx, who.actor, "signed in", detail="with a code")
-            return go(_onward() or url_for("auth.home"))
-        _note(tx, who.actor, "sign-in failed", detail="wrong code")
-    raise WrongCredentials("that code is wrong, or has been used", "code")
+    return _go_on(sign_in_actions.with_code(_stranger(who.actor), who.user_id, field("code")))
 
 
 @blueprint.post("/logout")
 def logout() -> Response:
     if who := access.anyone():
-        with across_tenants() as tx:
-            sessions.end(tx, who.token)
+        sign_in_actions.sign_out(_stranger(who.actor), who.token)
     session.clear()
     return see("auth.login")
 
 
 @blueprint.get("/link/<token>")
 def portal_link(token: str) -> Response:
-    with across_tenants() as tx:
-        # A HEAD is a link checker, not the customer, and must not use the link up.
-        link = links.read(tx, "portal", token, use=request.method == "GET")
-        if request.method == "GET":
-            enter(tx, sessions.start(tx, tenant=link.tenant, role=link.role))
-            _note(tx, "portal link", "signed in", link.tenant, link.role or "")
-        return see("overview.page", tenant=tenants.by_key(tx, link.tenant or 0).id)
+    if request.method == "HEAD":
+        # A link checker, not the customer. It must not use the link up.
+        return see("auth.home")
+    visitor, tenant = sign_in_actions.with_portal_link(_stranger(), token)
+    enter(visitor)
+    return see("overview.page", tenant=tenant.id)
 
 
 @blueprint.get("/forgot")
@@ -139,20 +128,9 @@ def forgot() -> str:
 @blueprint.post("/forgot")
 @form_of("auth.forgot")
 def send_reset() -> str:
-    email = tenants.clean_email(field("email"))
-    throttle.attempt(
-        runtime().portal, {f"resets from {request.remote_addr}": 20, f"reset {email}": 3}
+    sign_in_actions.send_reset_link(
+        _stranger(), field("email"), lambda token: absolute(url_for("auth.reset", token=token))
     )
-    name = brand().name
-    with across_tenants() as tx:
-        if user := users.find(tx, email):
-            token, _ = links.create(tx, "reset", email=user.email)
-            url = absolute(url_for("auth.reset", token=token))
-            body = (
-                f"Choose a new password here, within an hour:\n\n{url}"
-                "\n\nIf you did not ask for this, nothing has changed.\n"
-            )
-            outbox.queue(tx, "email", user.email, f"Reset your {name} password", body)
     return "If that address has an account, a link is on its way to it."
 
 
@@ -166,14 +144,9 @@ def reset(token: str) -> str:
 @blueprint.post("/reset/<token>")
 @form_of("auth.reset")
 def set_password(token: str) -> Response:
-    with across_tenants() as tx:
-        user = users.find(tx, links.read(tx, "reset", token, use=True).email or "")
-        if user is None:
-            raise NotFound("this account no longer exists")
-        users.set_password(tx, user, users.hash_password(request.form.get("password", "")))
-        _note(tx, user.email, "password reset")
-    flash("Your password is changed. Sign in with it.")
-    return see("auth.login")
+    response = _go_on(sign_in_actions.with_reset_link(_stranger(), token, _password()))
+    flash("Your password is changed.")
+    return response
 
 
 @blueprint.get("/invitation/<token>")
@@ -181,27 +154,28 @@ def invitation(token: str) -> str:
     with across_tenants(read_only=True) as tx:
         link = links.read(tx, "invitation", token, use=False)
         known = users.find(tx, link.email or "") is not None
-        team = tenants.by_key(tx, link.tenant).name if link.tenant else None
+        team = tenants.by_key(tx, link.tenant_key).name if link.tenant_key else None
     return render_template("auth/invitation.html", link=link, known=known, team=team)
 
 
 @blueprint.post("/invitation/<token>")
 @form_of("auth.invitation")
 def accept(token: str) -> Response:
-    with across_tenants() as tx:
-        link = links.read(tx, "invitation", token, use=True)
-        email, role = link.email or "", link.role or ""
-        known = users.find(tx, email)
-        user = known or users.create(
-            tx, email, users.hash_password(request.form.get("password", ""))
-        )
-        if user.id not in users.roster(tx, link.tenant):
-            users.grant(tx, user, role, link.tenant)
-        _note(tx, email, "invitation accepted", link.tenant, role)
-        # The link proves an address. It never stands in for an existing account's password.
-        if known is None:
-            enter(tx, sessions.start(tx, user_id=user.id))
-    flash("You have joined.")
+    joined = people.accept(_stranger(), token, _password())
+    if joined.new_account:
+        enter(sign_in_actions.as_new_user(_stranger(), joined.user))
+    news, who = (
+        f"{joined.user.email} has joined {people.team_name(joined.tenant)}.",
+        access.anyone(),
+    )
+    if who is None:
+        flash(f"{news} Sign in with that account's password.")
+        return see("auth.login")
+    if who.user_id != joined.user.id:
+        news += f" You are still signed in as {who.email or 'a guest'}; sign out to switch."
+    flash(news)
+    if joined.tenant and who.user_id == joined.user.id:
+        return see("overview.page", tenant=joined.tenant.id)
     return see("auth.home")
 
 
@@ -210,5 +184,5 @@ def mailbox() -> str:
     if not runtime().deployment.sandbox:
         raise NotFound("there is nothing at this address")
     with across_tenants(read_only=True) as tx:
-        mail = tx.plain.select(outbox.Message, "WHERE channel = 'email' ORDER BY id DESC LIMIT 50")
-    return render_template("auth/mailbox.html", mail=mail)
+        mail = outbox.page(tx, access.window(), "email")
+    return render_template("auth/mailbox.html", page=mail)

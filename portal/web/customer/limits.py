@@ -2,12 +2,13 @@
 
 from flask import Blueprint, render_template, request
 
+from engine.core.models.guard import Budget
 from engine.core.periods import day_of, utcnow
 from engine.core.validation import check_name
 from engine.errors import Invalid
 from engine.metering import budgets
 from engine.tenants import tenants
-from engine.tenants.alerts import DRIFT_FOUND, Alert
+from engine.tenants.alerts import recent
 from portal.context import runtime
 from portal.web import form_values
 from portal.web.access import Access, field, for_tenant, form_of
@@ -29,8 +30,7 @@ def page(access: Access) -> str:
             )
             for b in budgets.of_tenant(tx, access.key)
         ]
-        recent = "WHERE tenant = %s AND kind <> %s ORDER BY raised_at DESC LIMIT 10"
-        alerts = tx.plain.select(Alert, recent, [access.key, DRIFT_FOUND])
+        alerts = recent(tx, access.key, 10)
     return render_template("tenant/limits.html", budgets=rows, alerts=alerts)
 
 
@@ -49,8 +49,9 @@ def set_budget(access: Access) -> str:
         runtime().deployment.currency,
         field("user") and check_name(field("user"), "user"),
     )
-    budget = budgets.Budget(
-        access.key, access.role, _period(), user, form_values.amount(field("cap"), "cap", currency)
+    amount = form_values.amount(field("cap"), "cap", currency)
+    budget = Budget(
+        tenant_key=access.key, set_by=access.role, period=_period(), end_user=user, amount=amount
     )
     with access.write() as tx:
         budgets.put(tx, budget)

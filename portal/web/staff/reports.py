@@ -101,5 +101,5 @@ def audit() -> str:
             key = tx.plain.value("SELECT tenant FROM tenants WHERE id = %s", [tenant_id]) or 0
         actor = asked("actor")
         page = audit_log.page(tx, window(), key, actor and actor.lower())
-        names = named(tx, {row.tenant for row in page.rows if row.tenant})
+        names = named(tx, {row.tenant_key for row in page.rows if row.tenant_key})
     return render_template("staff/audit.html", page=page, tenants=names)

@@ -2,12 +2,12 @@
 
 from flask import render_template, request
 
-from portal.accounts import branding
+from portal.actions import branding as branding_actions
+from portal.web import forms
 from portal.web.access import (
-    across_tenants,
+    actor,
     field,
     form_of,
-    record,
 )
 from portal.web.formats import brand
 from portal.web.staff.admin.blueprint import blueprint, operator
@@ -24,8 +24,9 @@ def look() -> str:
 @form_of("admin.look")
 def change_look() -> str:
     upload = request.files["logo"].read() if "logo" in request.files else b""
-    logo = branding.as_logo(upload) if upload else None if field("remove_logo") else brand().logo
-    with across_tenants() as tx:
-        branding.save(tx, field("name"), field("colour"), logo)
-        record(tx, "branding changed", field("name"))
+    saved = {"name": brand().name, "colour": brand().colour}
+    wanted = saved | forms.changed(**saved)
+    branding_actions.change(
+        actor(), wanted["name"], wanted["colour"], upload, remove_logo=bool(field("remove_logo"))
+    )
     return "Saved."

@@ -1,6 +1,6 @@
 """Inviting and removing staff."""
 
-from flask import render_template
+from flask import Response, render_template
 
 from portal.web import people
 from portal.web.access import (
@@ -32,5 +32,5 @@ def withdraw() -> str:
 @blueprint.post("/people/<int(max=2147483647):user_id>")
 @operator
 @form_of("admin.staff_list")
-def change(user_id: int) -> str:
+def change(user_id: int) -> str | Response:
     return people.change(None, user_id)

@@ -1,16 +1,19 @@
 """Creating, changing and suspending tenants."""
 
 from flask import Response, render_template
+from msgspec import UNSET
 
+from engine.core.periods import utcnow
 from engine.errors import Invalid
-from engine.tenants import tenants
+from engine.tenants import wallets
+from portal.actions import tenants as tenant_actions
+from portal.web import forms
 from portal.web.access import (
     Access,
-    across_tenants,
+    actor,
     field,
     for_tenant,
     form_of,
-    record,
     see,
 )
 from portal.web.staff.admin.blueprint import blueprint, operator
@@ -26,17 +29,14 @@ def new_tenant() -> str:
 @operator
 @form_of("admin.new_tenant")
 def create_tenant() -> Response:
-    with across_tenants() as tx:
-        tenant, created = tenants.create(
-            tx,
-            field("id"),
-            field("name"),
-            postpaid=field("billing") == "postpaid",
-            timezone=field("timezone") or "UTC",
-            email=field("email") or None,
-        )
-        if created:
-            record(tx, "tenant created", field("billing"), tenant.key)
+    tenant, _ = tenant_actions.create(
+        actor(),
+        field("id"),
+        field("name"),
+        postpaid=field("billing") == "postpaid",
+        timezone=field("timezone") or "UTC",
+        email=field("email") or None,
+    )
     return see("staff.tenant", tenant=tenant.id)
 
 
@@ -45,13 +45,19 @@ def create_tenant() -> Response:
 @for_tenant()
 @form_of("staff.tenant")
 def change_tenant(access: Access) -> str:
-    if field("billing") not in ("prepaid", "postpaid"):
+    with access.read() as tx:
+        billing = "postpaid" if wallets.standing(tx, access.key, utcnow()).postpaid else "prepaid"
+    tenant = access.tenant
+    changes = forms.changed(name=tenant.name, email=tenant.email, billing=billing)
+    if changes.get("billing", billing) not in ("prepaid", "postpaid"):
         raise Invalid("billing must be prepaid or postpaid", "billing")
-    with access.write() as tx:
-        tenants.set_postpaid(tx, access.tenant, field("billing") == "postpaid")
-        tenants.rename(tx, access.tenant, field("name"))
-        tenants.set_email(tx, access.tenant, field("email"))
-        access.record(tx, "tenant changed", ", ".join(map(field, ("name", "billing", "email"))))
+    tenant_actions.change(
+        actor(),
+        tenant,
+        name=changes.get("name", UNSET),
+        email=changes.get("email", UNSET),
+        postpaid=changes["billing"] == "postpaid" if "billing" in changes else UNSET,
+    )
     return "Saved."
 
 
@@ -61,7 +67,5 @@ def change_tenant(access: Access) -> str:
 @form_of("staff.tenant")
 def suspend(access: Access) -> str:
     suspended = field("suspended") == "yes"
-    with access.write() as tx:
-        tenants.set_suspended(tx, access.tenant, suspended)
-        access.record(tx, "tenant suspended" if suspended else "tenant resumed")
+    tenant_actions.change(actor(), access.tenant, suspended=suspended)
     return "New holds are refused." if suspended else "The tenant is active again."

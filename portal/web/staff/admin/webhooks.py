@@ -2,28 +2,28 @@
 
 from flask import Response, make_response, render_template
 
-from engine.core.paging import page_of
-from portal.notifications import outbox
+from engine.tenants import tenants
+from portal.actions import webhooks as webhook_actions
+from portal.notifications import endpoints, outbox
+from portal.notifications.models import Endpoint
 from portal.web.access import (
     across_tenants,
+    actor,
     field,
     form_of,
-    record,
     window,
 )
 from portal.web.staff.admin.blueprint import blueprint, operator
 
 
-def _webhooks(new: outbox.Endpoint | None = None) -> str:
-    view = window()
-    beyond = f"WHERE id {view.beyond} {key[0]:d}" if (key := view.key(1)) else ""
+def _webhooks(new: Endpoint | None = None) -> str:
     with across_tenants(read_only=True) as tx:
-        endpoints = {e.id: e for e in tx.plain.select(outbox.Endpoint, "ORDER BY created_at")}
-        found = tx.plain.select(
-            outbox.Message, f"{beyond} ORDER BY id {view.order} LIMIT {view.limit + 1:d}"
-        )
-    page = page_of(found, view, lambda message: str(message.id))
-    return render_template("staff/webhooks.html", endpoints=endpoints, page=page, new=new)
+        by_id = {endpoint.id: endpoint for endpoint in endpoints.listed(tx)}
+        page = outbox.page(tx, window())
+        names = tenants.by_keys(tx, {row.tenant_key for row in page.rows if row.tenant_key})
+    return render_template(
+        "staff/webhooks.html", endpoints=by_id, page=page, tenants=names, new=new
+    )
 
 
 @blueprint.get("/webhooks")
@@ -36,17 +36,28 @@ def webhooks() -> str:
 @operator
 @form_of("admin.webhooks")
 def add_endpoint() -> Response:
-    with across_tenants() as tx:
-        endpoint = outbox.add_endpoint(tx, field("url"))
-        record(tx, "webhook endpoint added", endpoint.id)
-    return make_response(_webhooks(endpoint))
+    return make_response(_webhooks(webhook_actions.add(actor(), field("url"))))
 
 
 @blueprint.post("/webhooks/<endpoint_id>/remove")
 @operator
 @form_of("admin.webhooks")
 def remove_endpoint(endpoint_id: str) -> str:
-    with across_tenants() as tx:
-        tx.plain.run("DELETE FROM webhook_endpoints WHERE id = %s", [endpoint_id])
-        record(tx, "webhook endpoint removed", endpoint_id)
-    return "The endpoint is removed."
+    webhook_actions.remove(actor(), endpoint_id)
+    return "The endpoint is removed, and what was waiting for it is cancelled."
+
+
+@blueprint.post("/webhooks/<endpoint_id>/test")
+@operator
+@form_of("admin.webhooks")
+def test_endpoint(endpoint_id: str) -> str:
+    webhook_actions.send_test(actor(), endpoint_id)
+    return "A test is queued. Its result will show under Deliveries."
+
+
+@blueprint.post("/webhooks/deliveries/<int(max=9223372036854775807):number>/resend")
+@operator
+@form_of("admin.webhooks")
+def resend(number: int) -> str:
+    webhook_actions.resend(actor(), number)
+    return "It is queued to be sent again."

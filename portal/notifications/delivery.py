@@ -1,0 +1,83 @@
+"""Sending what is in the outbox. The mail server and each endpoint are separate destinations, so
+that a slow one holds up no other."""
+
+import logging
+from collections.abc import Sequence
+
+from sqlalchemy import exists, func, select
+
+from engine.core import queue
+from engine.core.database import Tx
+from portal.notifications import outbox, smtp, webhooks
+from portal.notifications.models import DeliveryState, Endpoint, Message
+from portal.notifications.outbox import Rejected, Undelivered
+from portal.runtime import Runtime
+
+EMAIL = "email"
+_PER_LOOK = 20
+_LOOKS_PER_RUN = 50
+
+log = logging.getLogger(__name__)
+
+
+def waiting_endpoints(runtime: Runtime) -> Sequence[str]:
+    """The ids of those that have a message due."""
+    due = outbox.PENDING, Message.address == Endpoint.id, Message.next_attempt_at <= func.now()
+    with runtime.portal.transaction(staff=True, read_only=True) as tx:
+        return tx.scalars(select(Endpoint.id).where(exists().where(*due))).all()
+
+
+def deliver(runtime: Runtime, destination: str) -> None:
+    """Send what is due by `EMAIL`, or to an endpoint's id.
+
+    The first failure ends the run, to spare a peer that is down.
+    """
+    which = Message.channel == EMAIL
+    if destination != EMAIL:
+        which = (Message.channel == "webhook") & (Message.address == destination)
+    for _ in range(_LOOKS_PER_RUN):
+        with runtime.portal.transaction(staff=True, read_only=True) as tx:
+            waiting = outbox.due(tx, which, _PER_LOOK)
+        if not waiting or not all(_attempt(runtime, destination, seen) for seen in waiting):
+            return
+
+
+def _attempt(runtime: Runtime, destination: str, seen: Message) -> bool:
+    """Whether the destination is worth sending more to."""
+    with runtime.portal.transaction(staff=True) as tx:
+        endpoint = None if destination == EMAIL else tx.get(Endpoint, destination)
+        if destination != EMAIL and (endpoint is None or endpoint.resting):
+            return False
+    message = queue.claim(runtime.portal, seen)
+    if message is None or message.status != DeliveryState.PENDING:
+        return True  # Another worker has it, or it was cancelled.
+    result: str | Undelivered
+    try:
+        result = webhooks.post(endpoint, message) if endpoint else _email(runtime, message)
+    except Undelivered as error:
+        result = error
+    except Exception as error:
+        log.exception("message %s could not be sent", message.id)
+        result = Undelivered(f"an error on our side: {type(error).__name__}")
+    with runtime.portal.transaction(staff=True) as tx:
+        outbox.finish(tx, message.id, result, keep_email=runtime.deployment.sandbox)
+        if endpoint and isinstance(result, Undelivered):
+            _heed(tx, endpoint.id, result)
+    return isinstance(result, str) or (endpoint is None and isinstance(result, Rejected))
+
+
+def _email(runtime: Runtime, message: Message) -> str:
+    if runtime.deployment.sandbox:
+        return "kept in the sandbox mailbox"
+    return smtp.send(runtime.settings.smtp_url, runtime.settings.mail_from, message)
+
+
+def _heed(tx: Tx, endpoint_id: str, answer: Undelivered) -> None:
+    """410 and `Retry-After` speak for the endpoint, not just for one message."""
+    if (endpoint := tx.get(Endpoint, endpoint_id, with_for_update=True)) is None:
+        return
+    if isinstance(answer, Rejected):
+        endpoint.gone_at = func.now()
+        outbox.cancel_all(tx, endpoint.id, "the endpoint answered 410 Gone")
+    elif answer.wait:
+        endpoint.not_before = func.now() + answer.wait

@@ -1,0 +1,87 @@
+"""The background jobs. Each reads what is due from the books, and is safe to run twice at once."""
+
+import logging
+import threading
+
+from engine import upkeep
+from engine.audit.reconcile import reconcile
+from engine.core import set_aside
+from engine.core.periods import utcnow
+from engine.errors import Unavailable
+from engine.invoicing import collection, invoices
+from engine.payments import auto_topup, stripe_events
+from portal.accounts import links, sessions, throttle
+from portal.notifications import delivery, fan_out, outbox
+from portal.runtime import Runtime
+from portal.worker.scheduler import Job
+
+_DAY = 86_400
+
+log = logging.getLogger(__name__)
+
+
+def jobs(runtime: Runtime) -> list[Job]:
+    stripe_account, billing = runtime.stripe_account, runtime.payments_billing
+    posting: dict[str, threading.Thread] = {}
+
+    def roll_up(_: object) -> None:
+        for _ in range(100):
+            if not upkeep.catch_up(billing):
+                break
+
+    def close_months(_: object) -> None:
+        for closing in invoices.close_due(runtime.payments, utcnow()):
+            if closing.invoice:
+                log.info("closed %s", closing.invoice.id)
+
+    def queue_alerts(_: object) -> None:
+        for _ in range(100):
+            if not fan_out.queue_alerts(runtime):
+                break
+
+    def post(endpoint_id: str) -> None:
+        try:
+            delivery.deliver(runtime, endpoint_id)
+        except Unavailable as error:
+            log.warning("%s", error)
+
+    def post_webhooks(_: object) -> None:
+        """Each endpoint has a thread, and the job does not wait for the slow ones."""
+        for done in [name for name, thread in posting.items() if not thread.is_alive()]:
+            del posting[done]
+        for endpoint_id in set(delivery.waiting_endpoints(runtime)) - posting.keys():
+            posting[endpoint_id] = threading.Thread(target=post, args=[endpoint_id], daemon=True)
+            posting[endpoint_id].start()
+
+    def check_books(_: object) -> None:
+        for drift in reconcile(stripe_account, utcnow()).drifts:
+            log.error("drift: %s", drift)
+
+    def tidy(_: object) -> None:
+        for forget in (
+            outbox.forget_old,
+            links.forget_old,
+            sessions.forget_expired,
+            throttle.forget_expired,
+            set_aside.forget_old,
+        ):
+            with runtime.portal.transaction(staff=True) as tx:
+                forget(tx)
+
+    return [
+        Job(upkeep.ROLLUPS, 2, roll_up),
+        Job(upkeep.COLLECTION, 2, lambda _: upkeep.collect_unpaid(billing)),
+        Job("auto top-up", 1, lambda _: auto_topup.run(stripe_account)),
+        Job("send invoices", 1, lambda _: collection.send_due(stripe_account)),
+        Job(
+            "sweep",
+            10 if runtime.deployment.sandbox else 60,
+            lambda memo: stripe_events.sweep(stripe_account, memo),
+        ),
+        Job("close months", 60, close_months),
+        Job(fan_out.JOB, 1, queue_alerts),
+        Job("webhooks", 1, post_webhooks),
+        Job("email", 1, lambda _: delivery.deliver(runtime, delivery.EMAIL)),
+        Job("reconcile", 7 * _DAY, check_books, first_after_seconds=_DAY),
+        Job("tidy", 3600, tidy),
+    ]
