@@ -9,7 +9,7 @@ from typing import Any, TextIO
 
 from engine.errors import Invalid
 from portal.importer.columns import LINE, REASON, fold
-from portal.importer.formulas import defuse
+from engine.core.formulas import defuse
 from portal.importer.source import Record, Source, Table
 
 _OURS = (fold(LINE), fold(REASON))

@@ -10,7 +10,7 @@ from typing import Any, TextIO
 import msgspec
 
 from engine.errors import Invalid
-from portal.importer import formulas
+from engine.core import formulas
 from portal.importer.columns import LINE, REASON, Columns, fold
 from portal.importer.options import Options, Unclear, quote
 

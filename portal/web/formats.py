@@ -74,6 +74,11 @@ def exact(nanos: Nanos, signed: bool = False) -> Markup:
     return _amount(nanos, nanos, signed)
 
 
+def tick_text(nanos: Nanos, step: Nanos) -> str:
+    """A mark on a chart's axis. Whole steps need no cents."""
+    return exact_text(nanos).partition(".")[0] if step % UNIT == 0 or not nanos else exact_text(nanos)
+
+
 def roughly(nanos: Nanos) -> Nanos:
     """For a rate, which is no one's money: to the cent, or to two figures below that."""
     return round(nanos, -min(7, max(len(str(nanos)) - 2, 0)))
@@ -117,11 +122,24 @@ def day(value: date) -> str:
     return f"{value.day} {value:%b %Y}"
 
 
+def days_to(first: date, last: date) -> str:
+    """A run of days, without repeating what its ends share."""
+    if first == last:
+        return day(last)
+    if first.year != last.year:
+        return f"{day(first)} – {day(last)}"
+    return f"{first.day}{'' if first.month == last.month else first.strftime(' %b')} – {day(last)}"
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
 def span(value: timedelta) -> str:
     seconds = value.total_seconds()
     for unit, size in [("day", 86_400), ("hour", 3600), ("minute", 60), ("second", 1)]:
         if (count := int(seconds // size)) > 0:
-            return f"{count:,} {unit}{'s' if count > 1 else ''}"
+            return counted(count, unit)
     return "under a second"
 
 
@@ -135,7 +153,7 @@ def sentence(text: str) -> str:
 
 def here(endpoint: str | None = None, **changes: Any) -> str:
     """This page's address, or another's with this query, from the first page, with changes."""
-    query = {k: v for k, v in request.args.items() if not k.endswith(("before", "after"))}
+    query = {k: v for k, v in request.args.items() if not k.endswith(("before", "after", "page"))}
     query |= changes
     endpoint = endpoint or g.get("page_endpoint") or request.endpoint or ""
     path = url_for(endpoint, **(request.view_args or {}))
@@ -173,6 +191,10 @@ def install(app: Flask) -> None:
         price=price,
         moment=moment,
         day=day,
+        days_to=days_to,
+        iso_day=date.fromisoformat,
+        counted=counted,
+        tick_text=tick_text,
         month=lambda value: f"{value:%B %Y}",
         period=lambda value: f"{value:%Y-%m}",
         span=span,

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engine.errors import Problem
-from portal.importer import formulas
+from engine.core import formulas
 from portal.importer.options import Options
 from portal.importer.rows import Reader
 from portal.importer.source import MAX_ROW_CHARACTERS, open_source
