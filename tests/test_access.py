@@ -19,7 +19,8 @@ ALLOWED = {
     for roles, endpoints in [
         (
             ANYONE,
-            """static service.live service.ready service.prometheus service.brand_css service.logo
+            """static service.live service.ready service.typeface
+            service.prometheus service.brand_css service.logo
             reference.source reference.page stripe.webhook stripe.returned auth.login auth.sign_in
             auth.code auth.check_code auth.logout auth.portal_link auth.forgot auth.send_reset
             auth.reset auth.set_password auth.invitation auth.accept auth.mailbox""",
@@ -51,6 +52,7 @@ ALLOWED = {
             {"operator"},
             """reports.audit admin.new_tenant admin.create_tenant admin.change_tenant admin.suspend
             admin.key_list admin.create_key admin.revoke_key admin.add_price admin.add_meter
+            admin.add_same_as
             admin.add_exchange_rate admin.staff_list admin.invite admin.withdraw admin.change
             admin.webhooks admin.add_endpoint admin.remove_endpoint admin.look admin.change_look""",
         ),

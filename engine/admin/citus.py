@@ -13,6 +13,7 @@ _BY_TENANT = (
     *("wallets", "topups", "payments", "ledger_entries", "accruals", "usage_events", "usage_tags"),
     *("holds", "unpaid_turns", "budgets", "refusals", "alerts", "invoices", "invoice_collections"),
     *("rollup_marks", "usage_rollups", "ledger_seals", "stripe_customers", "auto_topups"),
+    "uncharged_usage",
 )
 _FUNCTIONS = ("post_usage(int, int[])", "post_payment(int, text, bigint, bigint)")
 

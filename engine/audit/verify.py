@@ -18,7 +18,7 @@ from engine.core.database import Database, Tx
 from engine.core.models.tenants import Tenant
 from engine.core.pacing import giving_way
 from engine.money import format_amount
-from engine.pricing.in_sql import EXTRA_LINES, EXTRA_RATE, REPLACED_RATE, exchange
+from engine.pricing.sale_prices import EXTRA_LINES, EXTRA_RATE, exchange
 from engine.reporting import digest
 
 CHUNK = 50_000
@@ -29,7 +29,7 @@ _COST = f"""ceil(1000 * CASE WHEN u.rate_id IS NULL
     ELSE (u.input * r.input + u.cache_read * r.cache_read + u.cache_write * r.cache_write
           + u.output * r.output) * {exchange("r")}
         + CASE WHEN u.extras IS NULL THEN 0 ELSE (
-            SELECT sum(x.count * ({EXTRA_RATE} - {REPLACED_RATE}) * {exchange("xr")})
+            SELECT sum(x.count * {EXTRA_RATE} * {exchange("xr")})
             FROM {EXTRA_LINES}) END
     END)"""
 

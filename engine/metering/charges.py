@@ -1,25 +1,26 @@
 """The charge for a turn, an estimate or a meter event, and the worst case for a hold."""
 
 from datetime import datetime
-from decimal import Decimal
 from fractions import Fraction
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from engine.core.database import Tx
-from engine.errors import Invalid, UnknownModel
+from engine.errors import Invalid
 from engine.metering.requests import HoldRequest, Report
 from engine.metering.usage_rows import NewUsage
 from engine.money import MAX_NANOS, UNIT, Nanos, ceil_div
-from engine.pricing import tiers
-from engine.pricing.book import Edition, ModelPrices
-from engine.pricing.counts import MAIN, PART_OF, Counts, Extra
-from engine.pricing.rates import Rates
+from engine.pricing import cost
+from engine.pricing.book import Edition
+from engine.pricing.versions import ModelPrices, Version
+from engine.usage import tiers
+from engine.usage.counts import LABELS, Counts
 
 BYTES_PER_TOKEN = 4
 
 
-class HeldFor(Struct, gc=False):
+class HeldFor(Struct, gc=False, omit_defaults=True):
     """What a turn's hold, live or expired, says about it."""
 
     amount: Nanos
@@ -28,35 +29,45 @@ class HeldFor(Struct, gc=False):
     tier: str
     max_input_tokens: int
     user: str | None
+    # Set for an unpaid turn of release 0.1.0, which knew no libraries' spellings of a name.
+    literal_names: bool = False
 
 
 def price(tx: Tx, book: Edition, report: Report, hold: HeldFor | None, at: datetime) -> NewUsage:
-    """The usage row for a report that occurred at `at`, in UTC."""
+    """The usage row for a report that occurred at `at`, in UTC.
+
+    What the report counts and its model has no rate for is added to `report.uncharged`.
+    """
+    if report.unreadable:
+        raise Invalid(report.unreadable, "usage")
     user = report.user or (hold.user if hold else None)
     row = NewUsage(report.event_id, report.item, at, user, report.tags, False, 0, report.provider)
     if report.units is not None:
         meter = book.meter(report.item, at)
-        numerator, denominator = meter.unit_price.as_integer_ratio()
-        row.meter_id, row.units, row.unit_price = meter.id, report.units, meter.unit_price
+        numerator, denominator = meter.value.as_integer_ratio()
+        row.meter_id, row.units, row.unit_price = meter.id, report.units, meter.value
         row.charge = ceil_div(report.units * numerator * UNIT, denominator)
         _storable(row.charge, "units")
         return row
 
-    counts = report.counts or _estimate(report, hold)
-    row.input, row.cache_read, row.cache_write, row.output = counts.main
-    row.cost = cost = _cost(tx, book, report, counts, hold, row)
-    row.markup = book.markup
-    row.charge = _marked_up(cost, book)
-    if report.counts is None:
+    row.markup, counts = book.markup, report.counts
+    if counts is not None and counts.reported_usd is not None:
+        row.input, row.cache_read, row.cache_write, row.output = counts.main
+        row.reported_usd, row.per_usd = counts.reported_usd, book.per_usd(at)
+        exact = Fraction(counts.reported_usd) * Fraction(row.per_usd or 1) * UNIT * UNIT
+        row.cost = cost.to_nanos(exact)
+    else:
+        row.cost = _cost(tx, book, report, hold, row)
+    row.charge = _marked_up(row.cost, book)
+    if counts is None:
         row.estimated, row.minimum = True, book.minimum
         row.prompt_bytes, row.completion_bytes = report.prompt_bytes, report.completion_bytes
         row.charge = max(row.charge, book.minimum)
-        if hold is not None:
-            row.cap = max(hold.amount, book.minimum)
+        if row.cap is not None:
             row.charge = min(row.charge, row.cap)
-    elif cost == 0:
+    elif row.cost == 0:
         row.charge = row.minimum = book.minimum
-    _storable(max(cost, row.charge), "usage")
+    _storable(max(row.cost, row.charge), "usage")
     return row
 
 
@@ -64,100 +75,81 @@ def worst_case(tx: Tx, book: Edition, hold: HoldRequest, now: datetime, end: dat
     """The most that tokens within the hold's bounds can be charged while it lives."""
     prices = _prices(tx, book, hold.provider, hold.model, None)
     changes = [r.effective_from for r in book.exchange_rates if now < r.effective_from <= end]
-    cost = 0
+    most = 0
     tier = hold.service_tier or tiers.STANDARD
     for rates in set(prices.rates_within(now, end, tier, hold.max_input_tokens)):
-        exact: int | Fraction = (
-            hold.max_input_tokens * rates.dearest_input
-            + hold.max_output_tokens * rates.dearest_output
-            + rates.others.get("requests", 0)
-        )
-        if rates.card.usd:
+        exact = cost.of_bounds(rates, hold.max_input_tokens, hold.max_output_tokens)
+        if rates.usd:
             exact *= max(Fraction(book.per_usd(at) or 1) for at in (now, *changes))
-        cost = max(cost, _to_nanos(exact))
-    return _storable(max(_marked_up(cost, book), book.minimum), "max_output_tokens")
+        most = max(most, cost.to_nanos(exact))
+    return _storable(max(_marked_up(most, book), book.minimum), "max_output_tokens")
 
 
-def _estimate(report: Report, hold: HeldFor | None) -> Counts:
-    if report.prompt_bytes is not None:
-        prompt = ceil_div(report.prompt_bytes, BYTES_PER_TOKEN)
-    else:
-        prompt = hold.max_input_tokens if hold else 0
-    return Counts(prompt, 0, 0, ceil_div(report.completion_bytes or 0, BYTES_PER_TOKEN))
-
-
-def _cost(
-    tx: Tx, book: Edition, report: Report, counts: Counts, hold: HeldFor | None, row: NewUsage
-) -> Nanos:
-    """What the provider charges. Notes on the row which rates it came from."""
+def _cost(tx: Tx, book: Edition, report: Report, hold: HeldFor | None, row: NewUsage) -> Nanos:
+    """What the provider charges. Notes on the row which counts and rates that came from."""
     at, provider = row.occurred_at, report.provider or ""
-    if counts.reported_usd is not None:
-        row.reported_usd, row.per_usd = counts.reported_usd, book.per_usd(at)
-        return _to_nanos(Fraction(counts.reported_usd) * Fraction(row.per_usd or 1) * UNIT * UNIT)
-
     tier = report.tier or (hold.tier if hold else tiers.STANDARD)
-    extras: list[Extra] = []
+    version = _prices(tx, book, provider, report.item, hold).version(at)
+    counts = report.counts or _estimate(report, hold, version, at)
+    others = [
+        (model, _prices(tx, book, provider, model, hold, advisor=True).version(at), its_counts)
+        for model, its_counts in counts.other_models.items()
+    ] if counts.other_models else ()  # fmt: skip
+    found = cost.of_counts(book, version, _with_tools(counts, report), at, tier, others)
+    amount = cost.to_nanos(found.exact)
 
-    def of_model(model: str, counts: Counts) -> tuple[Rates, int | Fraction]:
-        prompt = counts.input + counts.cache_read + counts.cache_write
-        rates = _prices(tx, book, provider, model, hold).version(at).rates(at, tier, prompt)
-        main = rates.main
-        exact: int | Fraction = (
-            counts.input * main[0]
-            + counts.cache_read * main[1]
-            + counts.cache_write * main[2]
-            + counts.output * main[3]
-        )
-        per_usd: Decimal | None = book.per_usd(at) if rates.card.usd else None
-        if rates.others:
-            for kind, count in ({"requests": 1} | (counts.parts or {})).items():
-                if kind in rates.others:
-                    within = PART_OF.get(kind)
-                    replaced = main[MAIN.index(within)] if within else 0
-                    exact += count * (rates.others[kind] - replaced)
-                    extras.append(Extra(kind, count, rates.card.id, within))
-        if per_usd is not None:
-            row.per_usd = per_usd
-            exact *= Fraction(per_usd)
-        return rates, exact
-
-    rates, total = of_model(report.item, counts)
-    row.rate_id = rates.card.id
-    for model, other in counts.other_models.items() if counts.other_models else ():
-        first = len(extras)
-        rates, exact = of_model(model, other)
-        total += exact
-        # The row's own counts are the main model's, so another model's stand whole in extras.
-        left = dict(zip(MAIN, other.main, strict=True))
-        for part in extras[first:]:
-            if part.within:
-                left[part.within] -= part.count
-            part.within, part.model = None, model
-        extras[first:first] = [
-            Extra(kind, count, rates.card.id, None, model) for kind, count in left.items() if count
-        ]
-    row.extras = extras or None
-    return _to_nanos(total)
+    if report.counts is not None:
+        if not amount:
+            cost.check_measured(found, counts, report.item)
+    elif hold is not None:
+        # The hold limits what is estimated. Tool calls are counted, and no hold includes them.
+        tools = found.exact - cost.of_counts(book, version, counts, at, tier).exact
+        row.cap = max(hold.amount, book.minimum) + _marked_up(cost.to_nanos(tools), book)
+    row.input, row.cache_read, row.cache_write, row.output = counts.main
+    row.rate_id, row.per_usd, row.extras = found.rates.id, found.per_usd, found.extras
+    if found.unrated:
+        report.uncharged += tuple(LABELS[kind] for kind in found.unrated)
+    return amount
 
 
-def _prices(tx: Tx, book: Edition, provider: str, model: str, hold: HeldFor | None) -> ModelPrices:
+def _estimate(report: Report, hold: HeldFor | None, version: Version, at: datetime) -> Counts:
+    bound = hold.max_input_tokens if hold else 0
+    rates = version.rates(at, tiers.STANDARD, 0)
+    if not rates.by_token:
+        measured = cost.MEASURE_PER_TOKEN.items() if bound else ()
+        return Counts(parts={kind: bound * each for kind, each in measured if kind in rates.scaled})
+    if report.prompt_bytes is not None:
+        bound = ceil_div(report.prompt_bytes, BYTES_PER_TOKEN)
+    return Counts(bound, 0, 0, ceil_div(report.completion_bytes or 0, BYTES_PER_TOKEN))
+
+
+def _with_tools(counts: Counts, report: Report) -> Counts:
+    """Where the usage object counts a tool too, both count the same calls."""
+    if not report.tools:
+        return counts
+    parts = counts.parts or {}
+    tools = {kind: max(calls, parts.get(kind, 0)) for kind, calls in report.tools.items()}
+    return replace(counts, parts=parts | tools)
+
+
+def _prices(
+    tx: Tx, book: Edition, provider: str, model: str, hold: HeldFor | None, *, advisor: bool = False
+) -> ModelPrices:
+    """A reply often names a model other than the one that was asked for and held."""
     found = book.model(tx, provider, model)
-    if found is None and hold is not None:
-        found = book.model(tx, hold.provider, hold.model)
+    if hold is not None and (found is None or found.respelled):
+        held = book.model(tx, hold.provider, hold.model)
+        # The operator's price for a deployment outranks the list price of the model behind it.
+        priced_apart = held and held.own and not advisor and not (found and found.own)
+        if found is None or hold.literal_names or priced_apart:
+            found = held or found
     if found is None:
-        raise UnknownModel(
-            f"there is no price for the model {model} from {provider}; add one with POST /v1/prices",
-            "model",
-        )
+        raise book.no_price(tx, provider, model)
     return found
 
 
-def _to_nanos(exact: int | Fraction) -> Nanos:
-    return ceil_div(exact.numerator, exact.denominator * UNIT)
-
-
-def _marked_up(cost: Nanos, book: Edition) -> Nanos:
-    return ceil_div(cost * book.markup_ratio[0], book.markup_ratio[1])
+def _marked_up(amount: Nanos, book: Edition) -> Nanos:
+    return ceil_div(amount * book.markup_ratio[0], book.markup_ratio[1])
 
 
 def _storable(amount: Nanos, field: str) -> Nanos:

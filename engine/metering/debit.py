@@ -11,7 +11,7 @@ from engine.core.models.tenants import Tenant
 from engine.core.periods import day_of
 from engine.core.plain_sql import as_array, as_json, columns
 from engine.errors import Problem
-from engine.metering import charges, locking, receipts
+from engine.metering import charges, locking, receipts, uncharged
 from engine.metering.holds import Commitments, Key
 from engine.metering.locking import LockedWallet
 from engine.metering.receipts import FirstReport
@@ -89,6 +89,8 @@ def debit(
 
     promised.save()
     refusals.save()
+    if partly := [i for i in items if i.report.uncharged and isinstance(i.outcome, Billed)]:
+        uncharged.record(tx, [(item.wallet.tenant, item.report) for item in partly], now)
     decided = (item.outcome for item in items)
     return [(next(decided) if r.tenant in locked else None) or Locked() for r in reports]
 
@@ -106,6 +108,7 @@ def _priced(
         if unpaid := promised.unpaid.get(key):
             kept = unpaid.kept()
             row = charges.price(tx, book, kept.report, kept.hold, kept.report.occurred_at)
+            report.uncharged = kept.report.uncharged
         else:
             hold = promised.holds.get(key)
             report.occurred_at = at = check_age(report.occurred_at, now)

@@ -14,8 +14,8 @@ from engine.metering.locking import LockedWallet
 from engine.metering.refusals import Refusals
 from engine.metering.requests import HoldRequest, Release
 from engine.outcomes import GuardOutcome, Held, Locked, Refused, Released, Taken
-from engine.pricing import tiers
 from engine.pricing.book import Edition, PriceBook
+from engine.usage import tiers
 
 _OBSTACLES = f"""
     SELECT 'billed', u.tenant, u.event_id FROM {by_event_id("usage_events", "tenant, event_id")} u

@@ -43,6 +43,8 @@ class KeptReport(Struct):
 
     report: Report
     hold: HeldFor
+    # Release 0.1.0 wrote no version.
+    version: int = 1
 
 
 class UnpaidTurn(Model):
@@ -55,7 +57,9 @@ class UnpaidTurn(Model):
     report: str
 
     def kept(self) -> KeptReport:
-        return msgspec.json.decode(self.report, type=KeptReport)
+        kept = msgspec.json.decode(self.report, type=KeptReport)
+        kept.hold.literal_names = kept.version == 1
+        return kept
 
 
 def by_event_id(table: str, select: str) -> str:
@@ -131,7 +135,7 @@ class Commitments:
 
     def keep_unpaid(self, wallet: LockedWallet, key: Key, charge: Nanos, report: Report) -> None:
         """The provider has been paid, so the report outlives its hold."""
-        kept = as_json(KeptReport(report, self.holds[key].terms()))
+        kept = as_json(KeptReport(report, self.holds[key].terms(), version=2))
         # The wallet's count of refusals rises with this one, so it orders unpaid turns.
         self.unpaid[key] = UnpaidTurn(*key, charge, wallet.refusals, self._now, kept)
         self.release(wallet, key)

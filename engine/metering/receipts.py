@@ -7,6 +7,7 @@ from engine.core.database import Tx
 from engine.metering.holds import Key, by_event_id, key_params
 from engine.metering.requests import Report
 from engine.outcomes import Duplicate, Receipt
+from engine.usage.providers import canonical
 
 _COLUMNS = """tenant, event_id, id, charge, estimated, provider, item, units,
               input, cache_read, cache_write, output"""
@@ -27,7 +28,7 @@ class FirstReport(Struct, gc=False):
         differs_in = None
         if again.item.lower() != self.item.lower() or (again.units is None) != (self.units is None):
             differs_in = "model" if again.units is None else "event_type"
-        elif again.provider != self.provider:
+        elif canonical(again.provider or "") != canonical(self.provider or ""):
             differs_in = "provider"
         elif again.units != self.units:
             differs_in = "units"

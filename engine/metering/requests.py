@@ -8,9 +8,10 @@ from msgspec import Meta, Raw, Struct
 
 from engine.core.validation import Name, decode
 from engine.errors import Invalid
-from engine.pricing import tiers
-from engine.pricing.counts import MAX_COUNT, Counts
-from engine.pricing.provider_usage import read_usage
+from engine.usage import tiers
+from engine.usage.counts import MAX_COUNT, TOOLS, Counts, tool_kind
+from engine.usage.fields import shown
+from engine.usage.reader import read_usage
 
 MAX_AGE = timedelta(days=400)
 MAX_LEAD = timedelta(minutes=5)
@@ -24,6 +25,10 @@ OccurredAt = Annotated[Moment | None, Meta(description="From 400 days back to 5 
 User = Annotated[Name | None, Meta(description="The end user, for reports and budgets.")]
 Tags = Annotated[tuple[Name, ...], Meta(max_length=20)] | None
 Tier = Annotated[Name | None, Meta(description=f"One of {', '.join(tiers.NAMES)}.")]
+Tools = Annotated[
+    Annotated[dict[Name, Count], Meta(max_length=20)] | None,
+    Meta(description=f"Billable calls that the usage does not count: {', '.join(TOOLS)}."),
+]
 
 
 class Request(Struct, forbid_unknown_fields=True):
@@ -49,11 +54,12 @@ class Turn(Request):
     usage: Annotated[
         Raw,
         Meta(
-            description="The provider's own usage object, untouched.",
+            description="The provider's or framework's own usage object, untouched.",
             extra_json_schema={"type": ["object", "null"]},
         ),
     ] = msgspec.field(default_factory=Raw)
     tokens: Tokens | None = None
+    tools: Tools = None
     occurred_at: OccurredAt = None
     service_tier: Tier = None
     user: User = None
@@ -112,6 +118,12 @@ class Report(Struct, gc=False):
     tier: str | None = None
     prompt_bytes: int | None = None
     completion_bytes: int | None = None
+    # Calls by the kind that they are charged as.
+    tools: dict[str, int] | None = None
+    # The names of what the turn counts and is not charged for.
+    uncharged: tuple[str, ...] = ()
+    # Why its usage cannot be read. The debit refuses it, and so support can see that it came.
+    unreadable: str | None = None
 
 
 def _tags(tags: tuple[str, ...] | None) -> tuple[str, ...] | None:
@@ -121,17 +133,7 @@ def _tags(tags: tuple[str, ...] | None) -> tuple[str, ...] | None:
 def parse_turn(body: bytes | Raw, now: datetime) -> Report:
     turn = decode(body, Turn)
     provider = turn.provider.strip().lower()
-    counts, tier = read_usage(turn.usage, provider) if turn.usage else (None, None)
-    if (tokens := turn.tokens) is not None:
-        if turn.usage and bytes(turn.usage) != b"null":
-            raise Invalid("give usage or tokens, not both", "tokens")
-        if tokens.input or tokens.output or tokens.cache_read or tokens.cache_write:
-            counts = Counts(tokens.input, tokens.cache_read, tokens.cache_write, tokens.output)
-    if turn.service_tier is not None:
-        # A tier inside the usage is the one that the provider served, so it outranks this one.
-        requested = tiers.parse(turn.service_tier)
-        tier = tier or requested
-    return Report(
+    report = Report(
         turn.tenant,
         turn.event_id,
         turn.model.strip(),
@@ -140,11 +142,41 @@ def parse_turn(body: bytes | Raw, now: datetime) -> Report:
         _tags(turn.tags),
         None,
         provider,
-        counts,
-        tier,
+        None,
+        None if turn.service_tier is None else tiers.parse(turn.service_tier),
         turn.prompt_bytes,
         turn.completion_bytes,
     )
+    if (tokens := turn.tokens) is not None:
+        if turn.usage and bytes(turn.usage) != b"null":
+            raise Invalid("give usage or tokens, not both", "tokens")
+        if tokens.input or tokens.output or tokens.cache_read or tokens.cache_write:
+            report.counts = Counts(
+                tokens.input, tokens.cache_read, tokens.cache_write, tokens.output
+            )
+    elif turn.usage:
+        try:
+            reading = read_usage(turn.usage, provider, report.item)
+        except Invalid as problem:
+            report.unreadable = problem.detail
+        else:
+            # A tier inside the usage is the one that the provider served, so it outranks the turn's.
+            report.counts, report.tier = reading.counts, reading.tier or report.tier
+            if reading.uncharged:
+                report.uncharged = tuple(f"usage.{name}" for name in reading.uncharged)
+    # A cost that the provider reports includes its tools.
+    if turn.tools and not (report.counts and report.counts.reported_usd):
+        _add_tools(turn.tools, report)
+    return report
+
+
+def _add_tools(tools: dict[str, int], report: Report) -> None:
+    report.tools = {}
+    for name, calls in tools.items():
+        if calls and (kind := tool_kind(name)):
+            report.tools[kind] = report.tools.get(kind, 0) + calls
+        elif calls:
+            report.uncharged += (shown(f"tools.{name}"),)
 
 
 def parse_event(body: bytes | Raw, now: datetime) -> Report:

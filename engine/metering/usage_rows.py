@@ -7,7 +7,7 @@ from engine.core import ids
 from engine.core.plain_sql import Model
 from engine.money import Nanos
 from engine.outcomes import Receipt
-from engine.pricing.counts import Extra
+from engine.pricing.cost import Extra
 
 
 class NewUsage(Model, omit_defaults=True, gc=False):

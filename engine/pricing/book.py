@@ -1,142 +1,91 @@
 """The price book as one process remembers it, until its version in the database moves."""
 
-import re
-from collections.abc import Iterator, Sequence
-from datetime import UTC, date, datetime, timedelta
+import functools
+from dataclasses import dataclass
+from datetime import datetime
 from decimal import Decimal
-from typing import Protocol, TypeVar
+
+from sqlalchemy import ColumnElement, select
 
 from engine.core import deployment
 from engine.core.database import Tx
-from engine.core.plain_sql import Model
+from engine.core.models.prices import ExchangeRate, Markup, Meter, Price, PriceRates
 from engine.errors import UnknownMeter, UnknownModel
-from engine.pricing import tiers
-from engine.pricing.rates import RateCard, Rates
+from engine.pricing import names, rates
+from engine.pricing.versions import History, ModelPrices, SameAs, Version, in_force
+from engine.usage import providers
 
 _MAX_REMEMBERED = 10_000
-_MONTH_DAY = r"(0[1-9]|1[0-2])-?(0[1-9]|[12]\d|3[01])"
-_DATE_SUFFIX = re.compile(rf"([-@]20\d\d-?{_MONTH_DAY}|-preview-\d\d-(\d\d|20\d\d))$")
-_BEDROCK_VERSION = re.compile(r"-v\d(:\d)?$")
+_MAX_CHAIN = 5
+
+Name = tuple[str, str]
 
 
-class Price(Model):
-    table = "prices"
+@dataclass(frozen=True, slots=True)
+class Dated:
+    """A meter's unit price, or an exchange rate."""
+
+    id: int
+    value: Decimal
+    effective_from: datetime
+
+
+@dataclass(frozen=True, slots=True)
+class _Entry:
+    """A row of `prices`, without its rates."""
+
     id: int
     provider: str
     model: str
-    source: str
     names: list[str]
     effective_from: datetime
+    same_as_provider: str | None
+    same_as_model: str | None
 
 
-class Meter(Model):
-    table = "meters"
-    id: int
-    event_type: str
-    unit_price: Decimal
-    effective_from: datetime
+class _Catalogue:
+    """One provider's list: each name's entries, oldest first."""
 
+    def __init__(self, entries: list[_Entry]) -> None:
+        self.by_name: dict[str, list[_Entry]] = {}
+        for entry in entries:
+            for name in entry.names:
+                self.by_name.setdefault(name, []).append(entry)
 
-class ExchangeRate(Model):
-    table = "exchange_rates"
-    id: int
-    per_usd: Decimal
-    effective_from: datetime
-
-
-class _Dated(Protocol):
-    @property
-    def effective_from(self) -> datetime: ...
-
-
-D = TypeVar("D", bound=_Dated)
-
-
-def in_force(history: Sequence[D], at: datetime) -> D:
-    """The latest item that had begun. The first also covers the time before it."""
-    for item in reversed(history):
-        if item.effective_from <= at:
-            return item
-    return history[0]
-
-
-class Version:
-    """One dated price of a model, with its cards for each tier, most specific first."""
-
-    def __init__(self, price: Price, cards: list[RateCard]) -> None:
-        self.price = price
-        self.effective_from = price.effective_from
-        self._by_tier: dict[str, list[Rates]] = {}
-        for card in sorted(cards, key=_specificity, reverse=True):
-            self._by_tier.setdefault(card.tier, []).append(Rates(card))
-
-    def cards(self, tier: str) -> list[Rates]:
-        return self._by_tier.get(tier) or self._by_tier[tiers.STANDARD]
-
-    def rates(self, at: datetime, tier: str, input_tokens: int) -> Rates:
-        cards = self.cards(tier)
-        for rates in cards:
-            card = rates.card
-            if (not card.above_tokens or input_tokens > card.above_tokens) and card.in_force(at):
-                return rates
-        return cards[-1]
-
-
-def _specificity(card: RateCard) -> tuple[date, bool, int]:
-    return card.starts_on or date.min, card.from_minute is not None, card.above_tokens
-
-
-class ModelPrices:
-    """The price histories that may apply to a name, the one that wins first."""
-
-    def __init__(self, histories: list[list[Version]]) -> None:
-        self._histories = histories
-        self._first = min((history[0] for history in histories), key=lambda v: v.price.id)
-
-    def version(self, at: datetime) -> Version:
-        for history in self._histories:
-            # A model's first price covers earlier turns, and no later one does.
-            if history[0].effective_from <= at or history[0] is self._first:
-                return in_force(history, at)
-        return self._first
-
-    def rates_within(
-        self, start: datetime, end: datetime, tier: str, max_input: int
-    ) -> Iterator[Rates]:
-        """Every card that could apply to a turn of up to this size in this span."""
-        versions = [version for history in self._histories for version in history]
-        cards = [rates.card for version in versions for rates in version.cards(tier)]
-        moments = {start, *(version.effective_from for version in versions)}
-        minutes = {0, *(m for c in cards for m in (c.from_minute, c.to_minute) if m is not None)}
-        for day in {start.date(), end.date()}:
-            midnight = datetime(day.year, day.month, day.day, tzinfo=UTC)
-            moments.update(midnight + timedelta(minutes=minute) for minute in minutes)
-        sizes = {0, *(card.above_tokens + 1 for card in cards if card.above_tokens < max_input)}
-        for at in moments:
-            if start <= at <= end:
-                version = self.version(at)
-                yield from (version.rates(at.astimezone(UTC), tier, size) for size in sizes)
+    @functools.cached_property
+    def index(self) -> names.Index:
+        return names.Index({entries[-1].model for entries in self.by_name.values()})
 
 
 class Edition:
-    """The book at one version. Providers are read when first asked for."""
+    """The book at one version. Prices are read when they are first asked for."""
 
     def __init__(self, tx: Tx, version: int) -> None:
         self.version = version
         self.currency = deployment.load(tx).currency
-        [(markup, self.minimum)] = tx.plain.tuples(
-            "SELECT markup, minimum FROM markups ORDER BY pinned_at DESC LIMIT 1"
-        )
-        self.markup = Decimal(markup)
+        pin = tx.scalars(select(Markup).order_by(Markup.pinned_at.desc()).limit(1)).one()
+        self.markup, self.minimum = pin.markup, pin.minimum
         self.markup_ratio = self.markup.as_integer_ratio()
-        self.exchange_rates = tx.plain.select(ExchangeRate, "ORDER BY effective_from, id")
-        self._meters: dict[str, list[Meter]] = {}
-        for meter in tx.plain.select(Meter, "ORDER BY effective_from, id"):
-            self._meters.setdefault(meter.event_type, []).append(meter)
-        self._providers: dict[str, dict[tuple[str, str], list[Version]]] = {}
-        self._models: dict[tuple[str, str], ModelPrices | None] = {}
+        self.exchange_rates = [
+            Dated(rate.id, rate.per_usd, rate.effective_from)
+            for rate in tx.scalars(
+                select(ExchangeRate).order_by(ExchangeRate.effective_from, ExchangeRate.id)
+            )
+        ]
+        self._meters: dict[str, list[Dated]] = {}
+        for meter in tx.scalars(select(Meter).order_by(Meter.effective_from, Meter.id)):
+            dated = Dated(meter.id, meter.unit_price, meter.effective_from)
+            self._meters.setdefault(meter.event_type, []).append(dated)
+        self._own: dict[str, list[_Entry]] | None = None
+        self._listed_providers: frozenset[str] | None = None
+        self._catalogues: dict[str, _Catalogue] = {}
+        self._versions: dict[int, Version] = {}
+        self._models: dict[Name, ModelPrices | None] = {}
 
-    def meter(self, event_type: str, at: datetime) -> Meter:
+    def has_meter(self, event_type: str) -> bool:
+        return event_type in self._meters
+
+    def meter(self, event_type: str, at: datetime) -> Dated:
         if event_type not in self._meters:
             raise UnknownMeter(f"there is no meter named {event_type}", "event_type")
         return in_force(self._meters[event_type], at)
@@ -149,55 +98,137 @@ class Edition:
             raise UnknownModel(
                 f"this price is in USD and no exchange rate to {self.currency.code} is set", "model"
             )
-        return Decimal(in_force(self.exchange_rates, at).per_usd)
+        return in_force(self.exchange_rates, at).value
 
     def model(self, tx: Tx, provider: str, model: str) -> ModelPrices | None:
+        """The prices of a model, in any spelling. `provider` is in lower case."""
         try:
             return self._models[provider, model]
         except KeyError:
             if len(self._models) >= _MAX_REMEMBERED:
-                self._models, self._providers = {}, {}
-            found = self._models[provider, model] = self._match(tx, provider, model.lower())
+                self._models = {}
+            found = self._models[provider, model] = self._match(tx, (provider, model.lower()), ())
             return found
 
-    def _match(self, tx: Tx, provider: str, name: str) -> ModelPrices | None:
-        known = self._providers.get(provider)
-        if known is None:
-            known = self._providers[provider] = _read_provider(tx, provider)
-        bare = _BEDROCK_VERSION.sub("", name) if provider == "aws" else name
-        spellings = list(dict.fromkeys([name, bare, _DATE_SUFFIX.sub("", bare)]))
+    def canonical(self, tx: Tx, provider: str, model: str, at: datetime) -> Name:
+        """The one provider and model that a stored name stands for, so that reports can join
+        `GPT-4o`, `gpt-4o-2024-08-06` and a deployment that is priced as `gpt-4o`."""
+        found = self.model(tx, provider, model)
+        return found.canonical(at) if found else (providers.canonical(provider), model.lower())
 
-        def listed(spelling: str) -> list[Version] | None:
-            return known.get(("catalogue", spelling))
+    def no_price(self, tx: Tx, provider: str, model: str, field: str = "model") -> UnknownModel:
+        """The error for a name that has no price. It suggests only the catalogue's names, since
+        the operator's own may be of deployments that one customer should not learn of."""
+        search = names.search(provider, model.lower())
+        if search.lists[0] in self._providers(tx):
+            known = {
+                name
+                for listed in search.lists
+                for name in self._catalogue(tx, listed).index.nearest(search.spellings[-1])
+            }
+            what, near = "models", names.Index(known).nearest(search.spellings[-1])
+        else:
+            what, near = "providers", names.Index(self._providers(tx)).nearest(provider)
+        hint = f" (the nearest known {what}: {', '.join(near)})" if near else ""
+        return UnknownModel(
+            f"there is no price for the model {model} from {provider}{hint}; add one, or name "
+            "the model that it is the same as, with POST /v1/prices",
+            field,
+        )
 
-        catalogue = next(filter(None, map(listed, spellings)), None)
-        if catalogue:
+    def _match(self, tx: Tx, name: Name, chain: tuple[Name, ...]) -> ModelPrices | None:
+        """`chain` holds the names whose `same_as` led here."""
+        if name in chain or len(chain) > _MAX_CHAIN:
+            path = " → ".join(model for _, model in (*chain, name))
+            raise UnknownModel(f"same_as leads in a circle or too far: {path}", "same_as")
+        provider, search = name[0], names.search(*name)
+        spellings, listed = search.spellings, self._listed(tx, search)
+        if listed:
             # A dated release that the catalogue prices apart is not the undated model.
-            model = catalogue[-1].price.model
-            same = [s for s in spellings if (listed(s) or catalogue)[-1].price.model == model]
+            model, by_name = listed[-1].model, self._catalogue(tx, listed[-1].provider).by_name
+            same = [s for s in spellings if by_name.get(s, listed)[-1].model == model]
             spellings = list(dict.fromkeys([*same, model]))
-        own = [known[key] for s in spellings if (key := ("operator", s)) in known]
-        histories = [*own, catalogue] if catalogue else own
-        return ModelPrices(histories) if histories else None
+
+        named = [self._own_prices(tx).get(spelling, []) for spelling in spellings]
+        own = [[entry for entry in entries if entry.provider == provider] for entries in named]
+        own += [
+            [entry for entry in entries if providers.canonical(entry.provider) == host]
+            for host in search.hosts
+            for entries in named
+        ]
+        own = [history for n, history in enumerate(own) if history and history not in own[:n]]
+        if not own and not listed:
+            return None
+        as_sent = set(names.undated(*name))
+        return ModelPrices(
+            [self._history(tx, entries, (*chain, name)) for entries in own],
+            self._with_rates(tx, listed),
+            respelled=not any(
+                entry.provider == provider and as_sent.intersection(entry.names)
+                for entries in (*own, listed)
+                for entry in entries
+            ),
+        )
+
+    def _listed(self, tx: Tx, search: names.Search) -> list[_Entry]:
+        for provider in search.lists:
+            by_name = self._catalogue(tx, provider).by_name
+            for spelling in search.spellings:
+                if spelling in by_name:
+                    return by_name[spelling]
+        return []
+
+    def _history(self, tx: Tx, entries: list[_Entry], chain: tuple[Name, ...]) -> History:
+        history: History = []
+        for entry in entries:
+            if entry.same_as_provider is None or entry.same_as_model is None:
+                history += self._with_rates(tx, [entry])
+            elif target := self._match(tx, (entry.same_as_provider, entry.same_as_model), chain):
+                history.append(SameAs(entry.id, entry.effective_from, target))
+            else:
+                raise self.no_price(tx, entry.same_as_provider, entry.same_as_model, "same_as")
+        return history
+
+    def _with_rates(self, tx: Tx, entries: list[_Entry]) -> list[Version]:
+        if unread := {entry.id: entry for entry in entries if entry.id not in self._versions}:
+            found = rates.by_price(rates.load(tx, PriceRates.price_id.in_(unread)))
+            for e in unread.values():
+                version = Version(e.id, e.provider, e.model, e.effective_from, found[e.id])
+                self._versions[e.id] = version
+        return [self._versions[entry.id] for entry in entries]
+
+    def _own_prices(self, tx: Tx) -> dict[str, list[_Entry]]:
+        if self._own is None:
+            self._own = _Catalogue(_entries(tx, Price.source == "operator")).by_name
+        return self._own
+
+    def _providers(self, tx: Tx) -> frozenset[str]:
+        if self._listed_providers is None:
+            listed = select(Price.provider).where(Price.source == "catalogue").distinct()
+            self._listed_providers = frozenset(tx.scalars(listed))
+        return self._listed_providers
+
+    def _catalogue(self, tx: Tx, provider: str) -> _Catalogue:
+        if provider not in self._providers(tx):
+            return _Catalogue([])
+        if provider not in self._catalogues:
+            which = (Price.provider == provider) & (Price.source == "catalogue")
+            self._catalogues[provider] = _Catalogue(_entries(tx, which))
+        return self._catalogues[provider]
 
 
-def versions_of(tx: Tx, prices: list[Price]) -> list[Version]:
-    cards: dict[int, list[RateCard]] = {price.id: [] for price in prices}
-    for card in (
-        tx.plain.select(RateCard, "WHERE price_id = ANY(%s)", [list(cards)]) if cards else ()
-    ):
-        cards[card.price_id].append(card)
-    return [Version(price, cards[price.id]) for price in prices]
-
-
-def _read_provider(tx: Tx, provider: str) -> dict[tuple[str, str], list[Version]]:
-    """A provider's price histories, by source and name."""
-    prices = tx.plain.select(Price, "WHERE provider = %s ORDER BY effective_from, id", [provider])
-    histories: dict[tuple[str, str], list[Version]] = {}
-    for version in versions_of(tx, prices):
-        for name in version.price.names:
-            histories.setdefault((version.price.source, name), []).append(version)
-    return histories
+def _entries(tx: Tx, which: ColumnElement[bool]) -> list[_Entry]:
+    query = select(
+        Price.id,
+        Price.provider,
+        Price.model,
+        Price.names,
+        Price.effective_from,
+        Price.same_as_provider,
+        Price.same_as_model,
+    )
+    rows = tx.execute(query.where(which).order_by(Price.effective_from, Price.id))
+    return [_Entry(*row) for row in rows]
 
 
 class PriceBook:

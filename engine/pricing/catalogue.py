@@ -1,18 +1,19 @@
-"""Turns the `genai-prices` catalogue into rate cards and exact names."""
+"""Turns the `genai-prices` catalogue into rates and exact names."""
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time
-from decimal import Decimal
+from decimal import ROUND_HALF_EVEN, Decimal
 
 from genai_prices import data, types
 from msgspec.structs import replace
 
-from engine.money import plain
-from engine.pricing import rates, tiers
-from engine.pricing.counts import MAIN, PART_OF
-from engine.pricing.rates import RATE_PLACES, Terms
+from engine.money import EXACT
+from engine.pricing import rates
+from engine.pricing.rates import Terms
+from engine.usage import tiers
+from engine.usage.counts import MAIN, MEASURES, PART_OF
 
 _CONTEXTS = {
     "flex": {"service_tier": "flex"},
@@ -21,9 +22,20 @@ _CONTEXTS = {
     "ultrafast": {"service_tier": "ultrafast"},
     "batch": {"processing": "batch"},
 }
-_PER_MILLION = {f"{kind}_mtok": (kind, 1) for kind in (*MAIN, *PART_OF)} | {
+# OpenAI renamed its priority tier, and answers a request for either name with the old one.
+_OPENAI_SAME_TIER = {"priority": "fast", "fast": "priority"}
+# The catalogue's names for rates: the kind that each is for, and of how many.
+_UNITS = {f"{kind}_mtok": (kind, 10**6) for kind in (*MAIN, *PART_OF)} | {
     "web_searches_kcount": ("web_searches", 1000),
+    "storage_searches_kcount": ("file_searches", 1000),
+    "code_executions_kcount": ("code_executions", 1000),
+    "rerank_searches_kcount": ("rerank_searches", 1000),
     "requests_kcount": ("requests", 1000),
+    "input_text_messages_kcount": ("text_messages", 1000),
+    "input_document_kpages": ("pages", 1000),
+    "input_mchars": ("characters", 10**6),
+    "audio_hours": ("audio_seconds", 3600),
+    "input_audio_hours": ("audio_seconds", 3600),
 }
 _NAME_PREFIXES = {
     "aws": ("us.", "eu.", "apac.", "au.", "jp.", "us-gov.", "global."),
@@ -39,15 +51,15 @@ class Entry:
     provider: str
     model: str
     names: list[str]
-    cards: list[Terms]
+    terms: list[Terms]
 
 
 def entries(providers: list[types.Provider] | None = None) -> Iterator[Entry]:
-    """Every model that has an input price above zero."""
+    """Every model that has a price above zero for its input, in tokens or another measure."""
     for provider in providers or data.providers:
         for model, names in zip(provider.models, _names(provider), strict=True):
-            if cards := _cards(provider.id, model):
-                yield Entry(provider.id, model.id.lower(), names, cards)
+            if terms := _terms(provider.id, model):
+                yield Entry(provider.id, model.id.lower(), names, terms)
 
 
 def _literals(clause: types.MatchLogic) -> Iterator[str]:
@@ -81,7 +93,7 @@ def _names(provider: types.Provider) -> list[list[str]]:
     return [names.get(id(model), []) for model in provider.models]
 
 
-def _cards(provider: str, model: types.ModelInfo) -> list[Terms]:
+def _terms(provider: str, model: types.ModelInfo) -> list[Terms]:
     conditional = [] if isinstance(model.prices, types.ModelPrice) else model.prices
     constraints = [each.constraint for each in (*conditional, *(model.price_variants or ()))]
     days = sorted({c.start_date for c in constraints if isinstance(c, types.StartDateConstraint)})
@@ -93,30 +105,36 @@ def _cards(provider: str, model: types.ModelInfo) -> list[Terms]:
     off_peak = next(m for m in range(1440) if not any(rates.in_window(m, *w) for w in windows))
 
     def schedule(tier: str, context: dict[str, str] | None) -> list[Terms]:
-        cards: list[Terms] = []
+        found: list[Terms] = []
         previous: list[Terms] = []
         for day in (None, *days):
-            usual = _flat(model.get_prices(_moment(day, off_peak), context), tier)
+            usual = _flat(provider, model.get_prices(_moment(day, off_peak), context), tier)
             current = list(usual)
             for start, end in windows:
-                peak = _flat(model.get_prices(_moment(day, start), context), tier)
+                peak = _flat(provider, model.get_prices(_moment(day, start), context), tier)
                 weekdays = (provider, start, end) in _WEEKDAY_WINDOWS
                 current += [
-                    replace(card, from_minute=start, to_minute=end, weekdays_only=weekdays)
-                    for card in (peak if peak != usual else ())
+                    replace(each, from_minute=start, to_minute=end, weekdays_only=weekdays)
+                    for each in (peak if peak != usual else ())
                 ]
             if usual and current != previous:
-                cards += [replace(card, starts_on=day if cards else None) for card in current]
+                found += [replace(each, starts_on=day if found else None) for each in current]
                 previous = current
-        return cards
+        return found
 
     standard = schedule(tiers.STANDARD, None)
-    cards = list(standard)
-    for tier, context in _CONTEXTS.items() if standard and model.price_variants else ():
+
+    def apart(tier: str, context: dict[str, str]) -> list[Terms]:
         own = schedule(tier, context)
-        if [replace(card, tier=tiers.STANDARD) for card in own] != standard:
-            cards += own
-    return cards
+        return own if [replace(each, tier=tiers.STANDARD) for each in own] != standard else []
+
+    found = list(standard)
+    for tier, context in _CONTEXTS.items() if standard and model.price_variants else ():
+        own = apart(tier, context)
+        if not own and provider == "openai" and tier in _OPENAI_SAME_TIER:
+            own = apart(tier, _CONTEXTS[_OPENAI_SAME_TIER[tier]])
+        found += own
+    return found
 
 
 def _minute(moment: time) -> int:
@@ -128,25 +146,30 @@ def _moment(day: date | None, minute: int) -> datetime:
     return datetime.combine(day or date(2000, 1, 1), time(*divmod(minute, 60)), UTC)
 
 
-def _flat(price: types.ModelPrice, tier: str) -> list[Terms]:
-    """One card for each long-context threshold, or none if input has no price."""
-    listed = {key: v for key, v in vars(price).items() if key in _PER_MILLION and v is not None}
+def _flat(provider: str, price: types.ModelPrice, tier: str) -> list[Terms]:
+    """One set of terms for each long-context threshold, or none if input has no price."""
+    listed = {key: v for key, v in vars(price).items() if key in _UNITS and v is not None}
     stepped = [value for value in listed.values() if isinstance(value, types.TieredPrices)]
-    cards = []
+    found = []
     for above in sorted({0, *(step.start for value in stepped for step in value.tiers)}):
         flat: dict[str, Decimal] = {}
         for key, value in listed.items():
             if isinstance(value, types.TieredPrices):
                 reached = [step.price for step in value.tiers if step.start <= above]
                 value = reached[-1] if reached else value.base
-            kind, factor = _PER_MILLION[key]
-            flat[kind] = Decimal(plain(round(value * factor, RATE_PLACES)))
-        if not flat.get("input"):
+            kind, per = _UNITS[key]
+            # The catalogue's rates carry float residue, such as 0.18000000000000002.
+            rate = rates.per_million(value, rounding=ROUND_HALF_EVEN)
+            flat[kind] = rates.per_million(EXACT.divide(rate * 10**6, per))
+        if not any(map(flat.get, ("input", *MEASURES))):
             return []
+        if provider == "openai" and "cache_write" in flat:
+            # The catalogue has only the rate for 30 minutes. Twelve hours cost twice that.
+            flat.setdefault("cache_write_12h", 2 * flat["cache_write"])
         if "cache_read" not in flat:
             # With no cache discount, cached audio and images are still audio and images.
             for modality in ("audio", "image"):
                 if f"input_{modality}" in flat:
                     flat.setdefault(f"cache_{modality}_read", flat[f"input_{modality}"])
-        cards.append(rates.terms(flat, tier, above))
-    return cards
+        found.append(rates.terms(flat, tier, above))
+    return found

@@ -1,22 +1,24 @@
 """Adding to the price book. Nothing in it is ever changed or removed."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from typing import TYPE_CHECKING
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
+from sqlalchemy import insert, select, update
 
 from engine.core.database import Tx
+from engine.core.models.prices import ExchangeRate, Meter, Price, PriceBookVersion, PriceRates
 from engine.core.periods import utcnow
-from engine.core.plain_sql import as_json
 from engine.errors import Invalid
 from engine.money import parse_decimal
-from engine.pricing import rates, tiers
-from engine.pricing.book import Edition, Price
-from engine.pricing.rates import RATE_PLACES, RateCard, Terms
+from engine.pricing import own_prices, rates
+from engine.pricing.book import Edition
+from engine.pricing.rates import Terms
+from engine.pricing.versions import in_force
 
 if TYPE_CHECKING:
     from engine.pricing.catalogue import Entry
@@ -36,10 +38,10 @@ def wait_until_in_force(start: datetime) -> None:
         time.sleep(remaining.total_seconds())
 
 
-def _open_book(tx: Tx) -> int:
+def _open_book(tx: Tx) -> Edition:
     """Take the book's lock, and tell every process to read it again."""
-    version: int = tx.plain.value("UPDATE price_book SET version = version + 1 RETURNING version")
-    return version
+    raised = update(PriceBookVersion).values(version=PriceBookVersion.version + 1)
+    return Edition(tx, tx.scalars(raised.returning(PriceBookVersion.version)).one())
 
 
 def _start(requested: datetime | None, first: bool) -> datetime:
@@ -62,47 +64,68 @@ def _above_zero(text: str, field: str, places: int) -> Decimal:
     return value
 
 
+def _name(text: str) -> str:
+    return text.strip().lower()
+
+
 def add_price(
-    tx: Tx, provider: str, model: str, per_million: dict[str, str], start: datetime | None = None
+    tx: Tx,
+    provider: str,
+    model: str,
+    per_million: Mapping[str, str],
+    start: datetime | None = None,
+    *,
+    flat: bool = False,
 ) -> datetime:
     """The operator's own provider cost for a model. Returns when it takes effect."""
-    provider, model = provider.strip().lower(), model.strip().lower()
-    flat = {
-        kind: (_above_zero if kind == "input" else parse_decimal)(
-            text, f"per_million.{kind}", RATE_PLACES
-        )
-        for kind, text in per_million.items()
-    }
-    start = _start(start, Edition(tx, _open_book(tx)).model(tx, provider, model) is None)
-    _insert(
-        tx, "operator", start, [(provider, model, [model], [rates.terms(flat, tiers.STANDARD)])]
-    )
+    provider, model, given = _name(provider), _name(model), own_prices.parse(per_million)
+    book = _open_book(tx)
+    known = book.model(tx, provider, model)
+    start = _start(start, known is None)
+    listed = in_force(known.listed, start) if known and known.listed else None
+    per_usd = None
+    if book.currency.code == "USD" or book.exchange_rates:
+        per_usd = book.per_usd(start) or Decimal(1)
+    terms = own_prices.complete(given, listed, start.astimezone(UTC), per_usd, flat=flat)
+    _insert(tx, [(_own_price(provider, model, start), terms)])
     return start
 
 
+def add_same_as(
+    tx: Tx, provider: str, model: str, same_as: tuple[str, str], start: datetime | None = None
+) -> datetime:
+    """Price a deployment or alias as another provider and model, whatever that comes to cost."""
+    provider, model = _name(provider), _name(model)
+    book = _open_book(tx)
+    price = _own_price(provider, model, _start(start, book.model(tx, provider, model) is None))
+    price.same_as_provider, price.same_as_model = map(_name, same_as)
+    _insert(tx, [(price, [])])
+    # This raises, and so undoes the change, if the other model has no price or leads back here.
+    Edition(tx, book.version).model(tx, provider, model)
+    return price.effective_from
+
+
+def _own_price(provider: str, model: str, start: datetime) -> Price:
+    return Price(
+        provider=provider, model=model, names=[model], source="operator", effective_from=start
+    )
+
+
 def add_meter(tx: Tx, event_type: str, unit_price: str, start: datetime | None = None) -> datetime:
-    event_type, price = event_type.strip().lower(), _above_zero(unit_price, "unit_price", 18)
-    _open_book(tx)
-    start = _start(
-        start, not tx.plain.value("SELECT 1 FROM meters WHERE event_type = %s", [event_type])
-    )
-    tx.plain.run(
-        "INSERT INTO meters (event_type, unit_price, effective_from) VALUES (%s, %s, %s)",
-        [event_type, price, start],
-    )
+    event_type, price = _name(event_type), _above_zero(unit_price, "unit_price", 18)
+    start = _start(start, not _open_book(tx).has_meter(event_type))
+    tx.add(Meter(event_type=event_type, unit_price=price, effective_from=start))
     return start
 
 
 def add_exchange_rate(tx: Tx, per_usd: str, start: datetime | None = None) -> datetime:
     """What one dollar of catalogue price costs in the deployment's currency."""
     rate = _above_zero(per_usd, "per_usd", 12)
-    edition = Edition(tx, _open_book(tx))
-    if edition.currency.code == "USD":
+    book = _open_book(tx)
+    if book.currency.code == "USD":
         raise Invalid("this deployment bills in USD, so it needs no exchange rate", "per_usd")
-    start = _start(start, not edition.exchange_rates)
-    tx.plain.run(
-        "INSERT INTO exchange_rates (per_usd, effective_from) VALUES (%s, %s)", [rate, start]
-    )
+    start = _start(start, not book.exchange_rates)
+    tx.add(ExchangeRate(per_usd=rate, effective_from=start))
     return start
 
 
@@ -114,49 +137,61 @@ class Change:
     before: list[Terms]
     overridden: bool
 
+    @property
+    def only_adds(self) -> bool:
+        """Whether every rate that the model already has stays as it is."""
+        return all(
+            any(
+                old.others.items() <= new.others.items() and replace(new, others=old.others) == old
+                for new in self.entry.terms
+            )
+            for old in self.before
+        )
 
-def sync_catalogue(tx: Tx, entries: Iterable["Entry"], *, apply: bool) -> list[Change]:
+
+def sync_catalogue(
+    tx: Tx, entries: Iterable["Entry"], *, apply: bool, only_additions: bool = False
+) -> list[Change]:
     """What the catalogue changes. With `apply`, those changes hold from a few seconds on."""
     entries = list(entries)
     if apply:
         _open_book(tx)
-    prices = tx.plain.select(Price, "ORDER BY effective_from, id")
+    prices = tx.scalars(select(Price).order_by(Price.effective_from, Price.id)).all()
     latest = {(p.provider, p.model): p for p in prices if p.source == "catalogue"}
     own = {(p.provider, p.model) for p in prices if p.source == "operator"}
-    stored: dict[int, list[Terms]] = {}
-    for card in tx.plain.select(RateCard, "WHERE usd ORDER BY id"):
-        stored.setdefault(card.price_id, []).append(card.terms())
+    stored = rates.by_price(rates.load(tx, PriceRates.usd.is_(True)))
 
     changes = []
     for entry in entries:
         price = latest.get((entry.provider, entry.model))
-        before = stored[price.id] if price else []
-        if entry.names and (price is None or before != entry.cards or price.names != entry.names):
-            changes.append(Change(entry, before, (entry.provider, entry.model) in own))
-    if apply and changes:
-        rows = [(c.entry.provider, c.entry.model, c.entry.names, c.entry.cards) for c in changes]
-        _insert(tx, "catalogue", utcnow() + SYNC_LEAD if latest else utcnow(), rows)
+        before = [each.terms for each in stored[price.id]] if price else []
+        if entry.names and (price is None or before != entry.terms or price.names != entry.names):
+            change = Change(entry, before, (entry.provider, entry.model) in own)
+            if change.only_adds or not only_additions:
+                changes.append(change)
+    if apply:
+        start = utcnow() + SYNC_LEAD if latest else utcnow()
+        _insert(tx, [(_listed_price(c.entry, start), c.entry.terms) for c in changes])
     return changes
 
 
-def _insert(
-    tx: Tx, source: str, start: datetime, rows: list[tuple[str, str, list[str], list[Terms]]]
-) -> None:
-    inserted = tx.plain.tuples(
-        """INSERT INTO prices (provider, model, names, source, effective_from)
-           SELECT provider, model, names, %s, %s FROM json_populate_recordset(NULL::prices, %s)
-           RETURNING provider, model, id""",
-        [source, start, as_json([{"provider": p, "model": m, "names": n} for p, m, n, _ in rows])],
+def _listed_price(entry: "Entry", start: datetime) -> Price:
+    return Price(
+        provider=entry.provider,
+        model=entry.model,
+        names=entry.names,
+        source="catalogue",
+        effective_from=start,
     )
-    ids = {(provider, model): price_id for provider, model, price_id in inserted}
-    cards = [
-        asdict(card) | {"price_id": ids[provider, model], "usd": source == "catalogue"}
-        for provider, model, _, terms in rows
-        for card in terms
+
+
+def _insert(tx: Tx, prices: list[tuple[Price, list[Terms]]]) -> None:
+    tx.add_all(price for price, _ in prices)
+    tx.flush()
+    rows = [
+        asdict(each) | {"price_id": price.id, "usd": price.source == "catalogue"}
+        for price, terms in prices
+        for each in terms
     ]
-    names = ", ".join(cards[0])
-    tx.plain.run(
-        f"""INSERT INTO price_rates ({names})
-            SELECT {names} FROM json_populate_recordset(NULL::price_rates, %s)""",
-        [as_json(cards)],
-    )
+    if rows:
+        tx.execute(insert(PriceRates).execution_options(render_nulls=True), rows)

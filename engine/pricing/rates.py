@@ -1,21 +1,25 @@
-"""Rate cards: flat sets of rates, each with the conditions under which it applies."""
+"""Flat sets of rates, each with the conditions under which it applies."""
 
+from collections.abc import Iterable
 from datetime import date, datetime
-from decimal import Decimal
+from decimal import ROUND_DOWN, Decimal
 
-from engine.core.plain_sql import Model
-from engine.money import plain, scaled
-from engine.pricing.counts import MAIN, PART_OF
+from msgspec import Struct
+from sqlalchemy import ColumnElement, select
+
+from engine.core.database import Tx
+from engine.core.models.prices import PriceRates
+from engine.money import EXACT, plain, scaled
+from engine.usage.counts import MAIN, PART_OF
 
 # A rate is per million, to this many places. Scaled to an integer, count × rate is therefore
 # in billionths of a billionth of the currency.
 RATE_PLACES = 12
 
 
-class Terms(Model):
-    """A card before it is stored. Minutes are of the UTC day, and `to_minute` is excluded."""
+class Terms(Struct):
+    """Rates and their conditions. Minutes are of the UTC day, and `to_minute` is excluded."""
 
-    table = "price_rates"
     tier: str
     above_tokens: int
     starts_on: date | None
@@ -28,17 +32,11 @@ class Terms(Model):
     output: Decimal
     others: dict[str, str]
 
-
-class RateCard(Terms):
-    id: int
-    price_id: int
-    usd: bool
-
     def rate(self, kind: str) -> Decimal:
         return Decimal(getattr(self, kind) if kind in MAIN else self.others[kind])
 
-    def terms(self) -> Terms:
-        return Terms(*(getattr(self, name) for name in Terms.__struct_fields__))
+    def every_rate(self) -> dict[str, Decimal]:
+        return {kind: self.rate(kind) for kind in (*MAIN, *self.others)}
 
     def in_force(self, at: datetime) -> bool:
         """`at` is in UTC."""
@@ -56,8 +54,19 @@ def in_window(minute: int, start: int, end: int) -> bool:
     return (minute - start) % 1440 < (end - start) % 1440
 
 
+def is_token(kind: str) -> bool:
+    return kind in MAIN or kind in PART_OF
+
+
+def per_million(rate: Decimal, *, rounding: str = ROUND_DOWN) -> Decimal:
+    """A worked-out rate as it is stored. A cost is rounded up, so rounding down here keeps an
+    hour at 0.111 from costing a billionth more than that."""
+    return Decimal(plain(rate.quantize(Decimal(1).scaleb(-RATE_PLACES), rounding, EXACT)))
+
+
 def terms(rates: dict[str, Decimal], tier: str, above_tokens: int = 0) -> Terms:
     """Unconditional terms from the rates that are given. A missing cache rate is the input's."""
+    uncached = rates.get("input", Decimal(0))
     return Terms(
         tier,
         above_tokens,
@@ -65,24 +74,42 @@ def terms(rates: dict[str, Decimal], tier: str, above_tokens: int = 0) -> Terms:
         None,
         None,
         False,
-        rates["input"],
-        rates.get("cache_read", rates["input"]),
-        rates.get("cache_write", rates["input"]),
+        uncached,
+        rates.get("cache_read", uncached),
+        rates.get("cache_write", uncached),
         rates.get("output", Decimal(0)),
         {kind: plain(rate) for kind, rate in sorted(rates.items()) if kind not in MAIN},
     )
 
 
 class Rates:
-    """A card's rates as integers, ready for the debit."""
+    """Stored terms, with their rates also as integers for the debit.
 
-    __slots__ = ("card", "dearest_input", "dearest_output", "main", "others")
+    A process keeps these across transactions, so they hold no row of a session.
+    """
 
-    def __init__(self, card: RateCard) -> None:
-        self.card = card
-        every = {kind: scaled(card.rate(kind), RATE_PLACES) for kind in (*MAIN, *card.others)}
-        self.main = (every["input"], every["cache_read"], every["cache_write"], every["output"])
-        self.others = {kind: every[kind] for kind in card.others}
-        tokens = {kind: PART_OF.get(kind, kind) for kind in every if kind in (*MAIN, *PART_OF)}
-        self.dearest_input = max(every[kind] for kind in tokens if tokens[kind] != "output")
-        self.dearest_output = max(every[kind] for kind in tokens if tokens[kind] == "output")
+    __slots__ = ("by_token", "id", "price_id", "scaled", "terms", "usd")
+
+    def __init__(self, row: PriceRates) -> None:
+        self.id, self.price_id, self.usd = row.id, row.price_id, row.usd
+        self.terms = Terms(*(getattr(row, name) for name in Terms.__struct_fields__))
+        self.scaled = {k: scaled(rate, RATE_PLACES) for k, rate in self.terms.every_rate().items()}
+        # Otherwise the model is priced by the second, the character or the page.
+        self.by_token = self.terms.input > 0
+
+    def dearest(self, *classes: str) -> int:
+        """The highest rate that a token of these main classes can have."""
+        return max(rate for kind, rate in self.scaled.items() if PART_OF.get(kind, kind) in classes)
+
+
+def load(tx: Tx, which: ColumnElement[bool]) -> list[Rates]:
+    return [
+        Rates(row) for row in tx.scalars(select(PriceRates).where(which).order_by(PriceRates.id))
+    ]
+
+
+def by_price(found: Iterable[Rates]) -> dict[int, list[Rates]]:
+    grouped: dict[int, list[Rates]] = {}
+    for rates in found:
+        grouped.setdefault(rates.price_id, []).append(rates)
+    return grouped

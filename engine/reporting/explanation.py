@@ -6,11 +6,13 @@ from decimal import Decimal
 from fractions import Fraction
 
 from engine.core.database import Tx
+from engine.core.models.prices import Price, PriceRates
 from engine.metering.usage_rows import Usage
 from engine.money import EXACT, UNIT, Nanos
-from engine.pricing.book import Price
-from engine.pricing.counts import LABELS, MAIN
-from engine.pricing.rates import RateCard
+from engine.pricing import rates, sale_prices
+from engine.pricing.cost import Extra
+from engine.pricing.rates import Terms
+from engine.usage.counts import LABELS, MAIN
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,7 +21,7 @@ class ChargeLine:
 
     label: str
     amount: Nanos
-    count: int | None = None
+    count: int | Decimal | None = None
     price: Decimal | None = None
     per: int = 1
 
@@ -27,7 +29,7 @@ class ChargeLine:
 @dataclass(frozen=True, slots=True)
 class Explanation:
     lines: list[ChargeLine]
-    card: RateCard | None = None
+    card: Terms | None = None
     price: Price | None = None
 
 
@@ -35,38 +37,53 @@ def explain(tx: Tx, row: Usage) -> Explanation:
     if row.units is not None:
         unit_price = Decimal(row.unit_price or 0)
         return _balanced(row, [_line("Units", row.units, unit_price, 1)])
-    markup, per_usd = Decimal(row.markup or 1), Decimal(row.per_usd or 1)
+    markup = Decimal(row.markup or 1)
     if row.rate_id is None:
-        sale = Fraction(row.reported_usd or 0) * Fraction(per_usd) * Fraction(markup)
+        sale = sale_prices.of_cost(Decimal(row.reported_usd or 0), markup, row.per_usd)
         label = "Priced from the provider's own report of this call"
-        return _balanced(row, [ChargeLine(label, math.floor(sale * UNIT))])
+        return _balanced(row, [ChargeLine(label, math.floor(Fraction(sale) * UNIT))])
 
     extras = row.extras or []
-    wanted = [row.rate_id, *(extra.rate_id for extra in extras)]
-    cards = {card.id: card for card in tx.plain.select(RateCard, "WHERE id = ANY (%s)", [wanted])}
+    wanted = PriceRates.id.in_({row.rate_id, *(extra.rate_id for extra in extras)})
+    by_id = {each.id: each for each in rates.load(tx, wanted)}
+    main = by_id[row.rate_id]
 
-    def line(kind: str, count: int, rate_id: int, model: str | None = None) -> ChargeLine:
-        card = cards[rate_id]
-        price = EXACT.multiply(EXACT.multiply(card.rate(kind), markup), per_usd if card.usd else 1)
-        label = f"{LABELS[kind]}, {model}" if model else LABELS[kind]
-        if kind in ("web_searches", "requests"):
-            return _line(label, count, price.scaleb(-6, EXACT), 1)
-        return _line(label, count, price, 10**6)
+    def line(extra: Extra) -> ChargeLine:
+        its = by_id[extra.rate_id]
+        price = sale_prices.per_million(its, extra.kind, extra.times, markup, row.per_usd)
+        label = _label(extra, its.terms, main.terms)
+        if rates.is_token(extra.kind) or extra.kind == "characters":
+            return _line(label, extra.count, price, 10**6)
+        return _line(label, extra.count, price.scaleb(-6, EXACT), 1)
 
     lines = []
     for kind, count in zip(MAIN, row.tokens or (), strict=True):
         parts = [extra for extra in extras if extra.within == kind]
         if rest := count - sum(part.count for part in parts):
-            lines.append(line(kind, rest, row.rate_id))
-        lines += [line(part.kind, part.count, part.rate_id) for part in parts]
-    lines += [line(e.kind, e.count, e.rate_id, e.model) for e in extras if e.within is None]
-    card = cards[row.rate_id]
-    price = tx.plain.find(Price, "WHERE id = %s", [card.price_id])
-    return Explanation(_balanced(row, lines).lines, card, price)
+            lines.append(line(Extra(kind, rest, main.id)))
+        lines += map(line, parts)
+    lines += [line(extra) for extra in extras if extra.within is None]
+    return Explanation(_balanced(row, lines).lines, main.terms, tx.get(Price, main.price_id))
 
 
-def _line(label: str, count: int, price: Decimal, per: int) -> ChargeLine:
-    return ChargeLine(label, math.floor(Fraction(price) * count * UNIT / per), count, price, per)
+def _label(extra: Extra, terms: Terms, main: Terms) -> str:
+    """What was counted, and whatever sets its rate apart from the row's."""
+    words = [LABELS[extra.kind]]
+    if extra.model:
+        words.append(extra.model)
+    elif terms.above_tokens != main.above_tokens:
+        bound = (
+            f"over {terms.above_tokens:,}" if terms.above_tokens else f"up to {main.above_tokens:,}"
+        )
+        words.append(f"prompts {bound}")
+    if extra.times:
+        words.append("US only")
+    return ", ".join(words)
+
+
+def _line(label: str, count: int | Decimal, price: Decimal, per: int) -> ChargeLine:
+    amount = math.floor(Fraction(price) * Fraction(count) * UNIT / per)
+    return ChargeLine(label, amount, count, price, per)
 
 
 def _balanced(row: Usage, lines: list[ChargeLine]) -> Explanation:

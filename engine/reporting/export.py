@@ -15,10 +15,10 @@ from engine.core import ids
 from engine.core.database import Tx
 from engine.core.models.tenants import Tenant
 from engine.core.pacing import giving_way
-from engine.pricing.counts import MAIN
-from engine.pricing.in_sql import EXTRA_LINES, EXTRA_RATE, REPLACED_RATE, exchange
+from engine.pricing.sale_prices import EXTRA_LINES, EXTRA_RATE, REPORTED, sold
 from engine.reporting.ledger import Range
 from engine.reporting.usage import Filter
+from engine.usage.counts import MAIN
 
 Reader: TypeAlias = Callable[[], AbstractContextManager[Tx]]
 
@@ -52,14 +52,12 @@ def _line(cells: Iterable[str]) -> str:
 
 
 def _usage_cells(tenant: int) -> dict[str, str]:
-    sale = f"* u.markup * {exchange('xr')}"
-    extra_price = f"trim_scale(({EXTRA_RATE} - {REPLACED_RATE}) {sale})"
+    extra_price = sold(EXTRA_RATE, "xr")
     extras = f"""CASE WHEN u.extras IS NOT NULL THEN (
         SELECT {{}} FROM {EXTRA_LINES}) END"""
     detail = (
         f"string_agg(concat(x.kind, ' ' || x.model, ': ', x.count, ' at ', {extra_price}), '; ')"
     )
-    reported = "u.reported_usd * coalesce(u.per_usd, 1) * u.markup"
     other = extras.format(f"sum(x.count * {extra_price}) * 0.000001")
     return {
         "id": _id(ids.USAGE, tenant, "u.id"),
@@ -76,7 +74,7 @@ def _usage_cells(tenant: int) -> dict[str, str]:
         **{f"{kind}_price_per_million": f"p.{kind}" for kind in MAIN},
         "units": "u.units",
         "unit_price": "u.unit_price",
-        "other_charges": f"trim_scale(coalesce({reported}, {other}))",
+        "other_charges": f"trim_scale(coalesce({REPORTED}, {other}))",
         "other_detail": extras.format(_text(detail)),
         "minimum_charge": _amount("u.minimum"),
         "hold": _amount("u.cap"),
@@ -89,7 +87,7 @@ def _usage_cells(tenant: int) -> dict[str, str]:
 
 _SALE_PRICES = f"""
     LEFT JOIN LATERAL (
-        SELECT {", ".join(f"trim_scale(r.{k} * u.markup * {exchange('r')})::text AS {k}" for k in MAIN)}
+        SELECT {", ".join(sold(f"r.{k}", "r") + f"::text AS {k}" for k in MAIN)}
         FROM price_rates r WHERE r.id = u.rate_id OFFSET 0) p ON true"""
 
 

@@ -17,7 +17,7 @@ from engine.errors import Invalid, NotFound
 from engine.invoicing.invoices import Invoice, Line
 from engine.metering.usage_rows import Usage
 from engine.money import Nanos
-from engine.pricing.counts import Extra
+from engine.pricing.cost import Extra
 from engine.reporting import rollups
 
 FIRST_DAY, LAST_DAY = date(2000, 1, 1), date(2999, 12, 31)

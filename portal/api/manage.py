@@ -1,7 +1,5 @@
 """Operations that need the `manage` scope. None of them moves money."""
 
-from collections.abc import Callable
-from datetime import datetime
 from typing import Any
 
 import msgspec
@@ -9,14 +7,14 @@ from flask import request, url_for
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from engine.core.database import Tx
 from engine.core.validation import check_name
+from engine.errors import Invalid
 from engine.metering import budgets
 from engine.money import format_amount, parse_amount
 from engine.payments import checkout
-from engine.pricing import changes
 from engine.tenants import tenants
 from portal.accounts import links
+from portal.actions import prices
 from portal.api import read, schemas
 from portal.api.operations import Call, operation
 from portal.context import absolute, runtime
@@ -66,24 +64,21 @@ def change_tenant(call: Call, change: schemas.TenantChange) -> tuple[int, Any]:
         return 200, read.tenant_view(tx, tenants.by_key(tx, tenant.key))
 
 
-def _added(call: Call, what: str, new: Any, add: Callable[[Tx], datetime]) -> tuple[int, Any]:
-    with runtime().portal.transaction(staff=True) as tx:
-        added = replace(new, effective_from=add(tx))
-        call.record(tx, f"{what} added", None, msgspec.json.encode(added).decode())
-    changes.wait_until_in_force(added.effective_from)
-    return 201, added
-
-
 @operation(
     "POST /prices", "manage", schemas.NewPrice, {201: schemas.NewPrice}, whole_deployment=True
 )
 def add_price(call: Call, new: schemas.NewPrice) -> tuple[int, Any]:
-    """Set what a model costs you. It wins over the catalogue."""
-    rates = msgspec.to_builtins(new.per_million)
-    return _added(
-        call, "price", new,
-        lambda tx: changes.add_price(tx, new.provider, new.model, rates, new.effective_from),
-    )  # fmt: skip
+    """Set what a model costs you, or price it as another. It wins over the catalogue."""
+    names = call.actor, new.provider, new.model
+    if new.per_million is not None and new.same_as is None:
+        rates = msgspec.to_builtins(new.per_million)
+        start = prices.add_price(*names, rates, new.effective_from, flat=new.flat)
+    elif new.same_as is not None and new.per_million is None and not new.flat:
+        same_as = new.same_as.provider, new.same_as.model
+        start = prices.add_same_as(*names, same_as, new.effective_from)
+    else:
+        raise Invalid("give either per_million, which may be flat, or same_as", "per_million")
+    return 201, replace(new, effective_from=start)
 
 
 @operation(
@@ -91,10 +86,8 @@ def add_price(call: Call, new: schemas.NewPrice) -> tuple[int, Any]:
 )
 def add_meter(call: Call, new: schemas.NewMeter) -> tuple[int, Any]:
     """Create a meter, or give it a new price."""
-    return _added(
-        call, "meter", new,
-        lambda tx: changes.add_meter(tx, new.event_type, new.unit_price, new.effective_from),
-    )  # fmt: skip
+    start = prices.add_meter(call.actor, new.event_type, new.unit_price, new.effective_from)
+    return 201, replace(new, effective_from=start)
 
 
 @operation(
@@ -106,10 +99,8 @@ def add_meter(call: Call, new: schemas.NewMeter) -> tuple[int, Any]:
 )
 def add_exchange_rate(call: Call, new: schemas.NewExchangeRate) -> tuple[int, Any]:
     """Set the rate at which catalogue prices become your currency."""
-    return _added(
-        call, "exchange rate", new,
-        lambda tx: changes.add_exchange_rate(tx, new.per_usd, new.effective_from),
-    )  # fmt: skip
+    start = prices.add_exchange_rate(call.actor, new.per_usd, new.effective_from)
+    return 201, replace(new, effective_from=start)
 
 
 @operation(

@@ -44,23 +44,54 @@ class TenantChange(Request):
 
 
 class PerMillion(Request, omit_defaults=True):
-    """The provider's cost of a million. A missing rate is that of the class that contains it."""
+    """The provider's cost of a million. Give `input` and `output`, or the rate of a measure.
 
-    input: Amount
-    output: Amount
+    A missing rate keeps the catalogue's proportion to input, and a missing fee is the catalogue's.
+    For a model that it does not list, a missing rate is that of the class that contains it.
+    """
+
+    input: Amount | None = None
+    output: Amount | None = None
     cache_read: Amount | None = None
     cache_write: Amount | None = None
     cache_write_1h: Amount | None = None
+    cache_write_12h: Amount | None = None
     input_audio: Amount | None = None
+    input_image: Amount | None = None
+    input_video: Amount | None = None
+    cache_audio_read: Amount | None = None
+    cache_image_read: Amount | None = None
     output_audio: Amount | None = None
     output_image: Amount | None = None
+    output_video: Amount | None = None
+    output_reasoning: Amount | None = None
+    output_citation: Amount | None = None
     web_searches: Amount | None = None
+    file_searches: Amount | None = None
+    code_executions: Amount | None = None
+    requests: Amount | None = None
+    audio_seconds: Amount | None = None
+    characters: Amount | None = None
+    pages: Amount | None = None
+    rerank_searches: Amount | None = None
+    text_messages: Amount | None = None
 
 
-class NewPrice(Request):
+class SameAs(Request):
+    """The model whose price a deployment or alias has, now and after every change."""
+
     provider: Name
     model: Name
-    per_million: PerMillion
+
+
+class NewPrice(Request, omit_defaults=True):
+    """Give `per_million` or `same_as`."""
+
+    provider: Name
+    model: Name
+    per_million: PerMillion | None = None
+    same_as: SameAs | None = None
+    flat: Annotated[bool, Meta(description="The same rates on every tier and prompt.")] = False
     effective_from: EffectiveFrom = None
 
 

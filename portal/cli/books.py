@@ -1,16 +1,11 @@
 """Commands that work on the books."""
 
 import sys
-import time
-from typing import TYPE_CHECKING
 
 import click
 
 from engine.errors import Invalid
 from portal.cli import session
-
-if TYPE_CHECKING:
-    from engine.pricing.rates import Terms
 
 _tenant = click.option("--tenant", "tenant_id", help="Only this tenant.")
 
@@ -104,57 +99,4 @@ def reconcile() -> None:
     sys.exit(1 if report.drifts else 0)
 
 
-@click.group()
-def prices() -> None:
-    """Manage the price book."""
-
-
-def _headline(cards: "list[Terms]") -> str:
-    """The latest standard rates, per million."""
-    from engine.money import plain
-
-    usual = [
-        c for c in cards if c.tier == "standard" and not c.above_tokens and c.from_minute is None
-    ]
-    return f"${plain(usual[-1].input)} in, ${plain(usual[-1].output)} out"
-
-
-@prices.command()
-@click.option("--dry-run", is_flag=True, help="Show the changes and apply none.")
-def sync(dry_run: bool) -> None:
-    """Apply the installed genai-prices catalogue from now on. Your own prices win."""
-    from engine.pricing import catalogue, changes
-    from portal.accounts import audit_log
-
-    with session.connected() as runtime, runtime.portal.transaction(staff=True) as tx:
-        found = changes.sync_catalogue(tx, catalogue.entries(), apply=not dry_run)
-        if found and not dry_run:
-            audit_log.record(tx, session.ACTOR, "catalogue synced", None, f"{len(found)} models")
-    if found and not dry_run:
-        time.sleep(changes.SYNC_LEAD.total_seconds())
-    for change in found:
-        before, after = (
-            _headline(change.before) if change.before else "new",
-            _headline(change.entry.cards),
-        )
-        what = f"{before} -> {after}" if before != after else "other rates or names change"
-        mine = " (your own price still wins)" if change.overridden else ""
-        click.echo(f"{change.entry.provider} {change.entry.model}: {what}{mine}")
-    click.echo(f"{len(found)} models {'would change' if dry_run else 'changed'}.")
-
-
-@prices.command("exchange-rate")
-@click.argument("rate")
-def exchange_rate(rate: str) -> None:
-    """Set, from now on, what one US dollar of catalogue price costs in your currency."""
-    from engine.pricing import changes
-    from portal.accounts import audit_log
-
-    with session.connected() as runtime:
-        with runtime.portal.transaction(staff=True) as tx:
-            start = changes.add_exchange_rate(tx, rate.strip())
-            audit_log.record(tx, session.ACTOR, "exchange rate added", None, rate)
-        changes.wait_until_in_force(start)
-
-
-COMMANDS = [verify, close, reconcile, prices]
+COMMANDS = [verify, close, reconcile]

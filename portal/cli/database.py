@@ -73,12 +73,15 @@ def init(payments: str, markup: str, minimum_charge: str, currency: str) -> None
 def migrate() -> None:
     """Bring the schema up to date. Several nodes may run this at once."""
     from engine.admin import schema
+    from engine.pricing import catalogue, changes
 
     with session.database() as (settings, _), schema.as_owner(settings.url("owner")) as owner:
         if (before := schema.revision(owner.tx)) is None:
             schema.check_current(owner.tx)
         owner.migrate()
-        after = schema.revision(owner.tx)
+        if (after := schema.revision(owner.tx)) != before:
+            # A new release can price more of the catalogue. No rate that is in force changes.
+            changes.sync_catalogue(owner.tx, catalogue.entries(), apply=True, only_additions=True)
     click.echo(
         "The schema is up to date." if before == after else f"Migrated from {before} to {after}."
     )

@@ -34,7 +34,10 @@ class Import:
                 if row.refusal is None:
                     parse = parse_event if row.is_event else parse_turn
                     try:
-                        check_age(parse(row.body, now).occurred_at, now)
+                        report = parse(row.body, now)
+                        if report.unreadable:
+                            raise Invalid(report.unreadable, "usage")
+                        check_age(report.occurred_at, now)
                         self.totals.valid += 1
                     except Problem as problem:
                         row.refusal = f"{problem.code}: {problem.detail}"

@@ -16,8 +16,9 @@ from engine.core.periods import utcnow
 from engine.errors import UnknownModel
 from engine.metering import charges
 from engine.metering.requests import HoldRequest
-from engine.pricing import catalogue, changes, tiers
-from engine.pricing.counts import PART_OF, Counts
+from engine.pricing import catalogue, changes
+from engine.usage import tiers
+from engine.usage.counts import PART_OF, Counts
 from tests.harness import hold, turn, unique, usd
 from tests.pricing.helpers import MONDAY, lines_of, priced, report
 
@@ -51,9 +52,10 @@ def test_a_model_matches_only_by_name_alias_or_date(site, tenant, provider, mode
 def random_counts(chance, bound):
     """Counts, and the same counts as genai-prices takes them: each inclusive of its parts."""
     counts = Counts(
-        *(chance.randrange(bound) for _ in range(4)), parts={"web_searches": chance.randrange(3)}
+        *(chance.randrange(bound) for _ in range(4)), parts={"web_searches": chance.randrange(2)}
     )
-    for part, whole in PART_OF.items():
+    # The library has no twelve-hour writes.
+    for part, whole in (each for each in PART_OF.items() if each[0] != "cache_write_12h"):
         counts.parts[part] = chance.randrange(getattr(counts, whole) // 6 + 1)
     theirs = {f"{kind}_tokens": count for kind, count in counts.parts.items() if kind in PART_OF}
     theirs["input_audio_tokens"] += theirs["cache_audio_read_tokens"]
@@ -86,8 +88,10 @@ def test_our_cost_is_the_catalogues_for_every_priced_model(book):
                 counts, theirs = random_counts(chance, chance.choice([2000, 150_000]))
                 if not model.get_prices(at, contexts[tier]).input_mtok:
                     continue
+                only_fast = tier == "priority" and model.id.endswith("-healthcare")
+                context = contexts["fast" if only_fast else tier]
                 exact = model.calc_price(
-                    theirs, provider, genai_request_timestamp=at, price_context=contexts[tier]
+                    theirs, provider, genai_request_timestamp=at, price_context=context
                 ).total_price.scaleb(9)
                 cost = priced(book, provider.id, model.id, counts, at, tier).cost
                 # Rates are kept to twelve places, which drops the catalogue's float residue.
@@ -119,8 +123,8 @@ def test_deepseeks_peak_rates_apply_on_weekdays_only(book):
 
 
 def test_no_counts_within_a_holds_bounds_cost_more_than_the_hold(book):
-    entries = list(catalogue.entries())
-    intricate = [entry for entry in entries if len(entry.cards) > 1 or entry.cards[0].others]
+    entries = [entry for entry in catalogue.entries() if entry.terms[-1].input]
+    intricate = [entry for entry in entries if len(entry.terms) > 1 or entry.terms[0].others]
 
     @settings(max_examples=1500)
     @given(
@@ -149,7 +153,7 @@ def test_no_counts_within_a_holds_bounds_cost_more_than_the_hold(book):
                 )
                 setattr(counts, whole, count)
                 part = chance.choice([None, *(p for p in PART_OF if PART_OF[p] == whole)])
-                counts.parts |= {part: count} if part else {}
+                counts.parts |= {part: count} if part and count else {}
             at = now + timedelta(seconds=chance.choice([0, ttl, chance.randint(0, ttl)]))
             assert priced(book, entry.provider, entry.model, counts, at, tier).charge <= held
 

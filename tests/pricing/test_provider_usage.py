@@ -6,11 +6,10 @@ from decimal import Decimal
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from msgspec import Raw
 
 from engine.errors import Invalid
-from engine.pricing.counts import PART_OF
-from engine.pricing.provider_usage import read_usage
+from engine.usage.counts import PART_OF
+from engine.usage.reader import read_usage
 from tests.harness import SHARED, usd
 from tests.pricing.helpers import MONDAY, lines_of, priced, report
 
@@ -224,7 +223,7 @@ def test_no_usage_however_contradictory_is_free_or_negative(book):
     @given(_contradictions, st.sampled_from(["gpt-realtime", "text-embedding-3-small", "gpt-5"]))
     def check(given_usage, model):
         try:
-            counts, _ = read_usage(Raw(json.dumps(given_usage).encode()), "openai")
+            counts = read_usage(json.dumps(given_usage).encode(), "openai", model).counts
         except Invalid:
             return
         row = priced(book, "openai", model, counts, MONDAY)

@@ -28,6 +28,8 @@ class Markup(Base):
 
 
 class Price(Base):
+    """A model's price from a moment on. With `same_as_model` it has no rates of its own."""
+
     __tablename__ = "prices"
 
     id: Mapped[int] = mapped_column(primary_key=True)
@@ -36,6 +38,8 @@ class Price(Base):
     source: Mapped[str]
     names: Mapped[list[str]]
     effective_from: Mapped[datetime]
+    same_as_provider: Mapped[str | None]
+    same_as_model: Mapped[str | None]
 
 
 class PriceRates(Base):
@@ -74,3 +78,16 @@ class Meter(Base):
     event_type: Mapped[str]
     unit_price: Mapped[Decimal]
     effective_from: Mapped[datetime]
+
+
+class UnchargedUsage(Base):
+    """How many of a tenant's turns counted something that the price book could not price."""
+
+    __tablename__ = "uncharged_usage"
+
+    tenant_key: Mapped[int] = mapped_column("tenant", primary_key=True)
+    provider: Mapped[str] = mapped_column(primary_key=True)
+    name: Mapped[str] = mapped_column(primary_key=True)
+    turns: Mapped[BigInt]
+    last_seen: Mapped[datetime]
+    event_id: Mapped[str]

@@ -1,5 +1,7 @@
 """Service tiers, under the many names that providers give them."""
 
+import functools
+
 from engine.errors import Invalid
 
 STANDARD = "standard"
@@ -10,6 +12,7 @@ NAMES = (*_PLAIN, *PRICED)
 _TIERS = dict.fromkeys(_PLAIN, STANDARD) | {name: name for name in PRICED}
 
 
+@functools.lru_cache(maxsize=256)
 def recognise(name: str | None) -> str | None:
     """The tier, if the name is one. Gemini spells them ON_DEMAND_FLEX or SERVICE_TIER_FLEX."""
     if not name:
