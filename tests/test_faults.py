@@ -157,7 +157,7 @@ def test_a_full_queue_refuses_at_once_and_one_tenant_cannot_fill_it(site, monkey
     monkeypatch.setattr(committer, "MAX_GROUP", 1)
     stuck, free, done = site.tenant("10"), site.tenant("10"), {}
     queue = committer.Committer(
-        site.billing, lambda jobs: done.update({job.context: job.outcomes for job in jobs})
+        site.billing.apply, lambda whole: done.update({s.context: s.outcomes for s in whole})
     )
 
     def submit(tenant, name, count=1):

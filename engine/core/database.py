@@ -1,5 +1,6 @@
 """Connections and transactions. Everything is set per transaction, so a pooler may sit between."""
 
+import math
 import os
 import socket
 import time
@@ -44,6 +45,7 @@ _BY_KEY = (
 # A statement is prepared only on request. A plan made without its parameters cannot use a
 # partial index, and suits few tenants when one has a million times the rows of another.
 _NEVER = 2**62
+_STORAGE_ERRORS = (psycopg.errors.DiskFull.sqlstate, psycopg.errors.IoError.sqlstate)
 
 
 class _NumericLoader(Loader):
@@ -94,6 +96,7 @@ class Database:
         self.url, self._size = url, size
         self._distributed: bool | None = None
         self._settings = _SETTINGS
+        self._storage_failed_at = -math.inf
         self._in_use: dict[PlainSql, float] = {}
         # SQLAlchemy leaves BEGIN and COMMIT to `transaction`, which sends the settings along.
         self._engine = new_engine(
@@ -130,6 +133,10 @@ class Database:
             with suppress(Unavailable), self.transaction():
                 pass
         return bool(self._distributed)
+
+    def storage_failed_within(self, seconds: float) -> bool:
+        """Whether a transaction here has lately met a full or failing disk."""
+        return time.monotonic() - self._storage_failed_at < seconds
 
     def close(self) -> None:
         self._engine.dispose()
@@ -187,6 +194,8 @@ class Database:
                 tx.close()
                 connection.close()
         except (psycopg.OperationalError, exc.OperationalError, exc.TimeoutError) as error:
+            if (getattr(getattr(error, "orig", error), "sqlstate", "") or "") in _STORAGE_ERRORS:
+                self._storage_failed_at = time.monotonic()
             raise unavailable(error) from error
 
     def _begin(self, begin: str, by_key: bool) -> tuple[Connection, Tx]:

@@ -6,20 +6,23 @@ from contextlib import AbstractContextManager, contextmanager
 
 from engine.core.database import Tx
 
-# What about a thousand turns a second write.
-BUSY_WAL_BYTES_A_SECOND = 1_000_000
+# An idle worker commits about ten times a second. Large batches of turns take fifty or more.
+BUSY_WRITES_A_SECOND = 40
 REST_PER_SECOND_OF_WORK = 4
 
-# A replica takes no debits, so there is nothing to give way to.
-_WRITTEN = "SELECT CASE WHEN pg_is_in_recovery() THEN 0 ELSE pg_current_wal_lsn() - '0/0' END"
+# Each transaction that writes takes the next id. Unlike the position in the WAL, every service
+# lets any role read that. A replica takes no debits, so there is nothing to give way to.
+_WRITES = """
+    SELECT CASE WHEN pg_is_in_recovery() THEN 0
+                ELSE pg_snapshot_xmax(pg_current_snapshot())::text::bigint END"""
 
 
 @contextmanager
 def giving_way(transaction: AbstractContextManager[Tx]) -> Iterator[Tx]:
     """One chunk of a long read. If the server wrote heavily meanwhile, a rest follows it."""
     with transaction as tx:
-        started, before = time.monotonic(), tx.plain.value(_WRITTEN, hot=True)
+        started, before = time.monotonic(), tx.plain.value(_WRITES, hot=True)
         yield tx
-        written, took = tx.plain.value(_WRITTEN, hot=True) - before, time.monotonic() - started
-    if written > BUSY_WAL_BYTES_A_SECOND * took:
+        writes, took = tx.plain.value(_WRITES, hot=True) - before, time.monotonic() - started
+    if writes > BUSY_WRITES_A_SECOND * took:
         time.sleep(REST_PER_SECOND_OF_WORK * took)

@@ -3,8 +3,9 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
-from engine.billing import Billing, Item
+from engine.billing import Item
 from engine.outcomes import Locked, Outcome, Refused
 
 MAX_WAITING = 20_000
@@ -19,8 +20,8 @@ _FULL = Refused("unavailable", "too much is waiting to be committed; sending aga
 _TIMED_OUT = Refused("unavailable", "the wallet is busy; sending again is safe")
 
 
-class Job:
-    """One request's items. `outcomes` is whole when the committer reports the job done."""
+class Submission:
+    """One request's items. `outcomes` is whole when the committer reports the submission done."""
 
     __slots__ = ("context", "left", "outcomes", "started")
 
@@ -31,15 +32,21 @@ class Job:
         self.started = time.monotonic()
 
 
-_Entry = tuple[Item, Job, int]
+class Apply(Protocol):
+    """`Billing.apply`."""
+
+    def __call__(self, items: Sequence[Item], *, wait: bool) -> list[Outcome | Locked]: ...
+
+
+_Entry = tuple[Item, Submission, int]
 
 
 class Committer:
     """Items queue by tenant. A tenant whose wallet is locked elsewhere keeps its order and is
     tried again shortly, while the others go on."""
 
-    def __init__(self, billing: Billing, on_done: Callable[[list[Job]], None]) -> None:
-        self._billing, self._on_done = billing, on_done
+    def __init__(self, apply: Apply, on_done: Callable[[list[Submission]], None]) -> None:
+        self._apply, self._on_done = apply, on_done
         self._queues: dict[str, list[_Entry]] = {}
         self._in_hand: set[str] = set()
         self._retry_at: dict[str, float] = {}
@@ -55,7 +62,7 @@ class Committer:
             thread.start()
 
     def submit(self, items: Sequence[Item], context: object) -> None:
-        job = Job(len(items), context)
+        submission = Submission(len(items), context)
         with self._lock:
             full = self._closing or self._queued + len(items) > MAX_WAITING
             # Judged once for each tenant, so that its items are all queued or all refused.
@@ -66,14 +73,14 @@ class Committer:
             }
             for index, item in enumerate(items):
                 if item.tenant in crowded:
-                    job.left -= 1
+                    submission.left -= 1
                 else:
-                    self._queues.setdefault(item.tenant, []).append((item, job, index))
-            accepted = job.left
+                    self._queues.setdefault(item.tenant, []).append((item, submission, index))
+            accepted = submission.left
             self._queued += accepted
             self._wake()
         if not accepted:
-            self._on_done([job])
+            self._on_done([submission])
 
     def close(self) -> None:
         """Finish what is waiting, then stop."""
@@ -90,7 +97,7 @@ class Committer:
 
     def _run(self, least: int) -> None:
         while group := self._take(least):
-            outcomes = self._billing.apply([entry[0] for entry in group], wait=False)
+            outcomes = self._apply([entry[0] for entry in group], wait=False)
             with self._lock:
                 done = self._settle(group, outcomes)
                 self._wake()
@@ -126,24 +133,24 @@ class Committer:
         self._queued -= len(group)
         return group
 
-    def _settle(self, group: list[_Entry], outcomes: list[Outcome | Locked]) -> list[Job]:
-        """Record the outcomes, requeue what met a lock, and return the jobs that are now whole."""
+    def _settle(self, group: list[_Entry], outcomes: list[Outcome | Locked]) -> list[Submission]:
+        """Record the outcomes, requeue what met a lock, and return the submissions that are now whole."""
         now = time.monotonic()
-        done: list[Job] = []
+        done: list[Submission] = []
         again: dict[str, list[_Entry]] = {}
         for entry, outcome in zip(group, outcomes, strict=True):
-            item, job, index = entry
+            item, submission, index = entry
             self._in_hand.discard(item.tenant)
             if not isinstance(outcome, Locked):
-                job.outcomes[index] = outcome
-            elif now - job.started < PATIENCE_SECONDS:
+                submission.outcomes[index] = outcome
+            elif now - submission.started < PATIENCE_SECONDS:
                 again.setdefault(item.tenant, []).append(entry)
                 continue
             else:
-                job.outcomes[index] = _TIMED_OUT
-            job.left -= 1
-            if not job.left:
-                done.append(job)
+                submission.outcomes[index] = _TIMED_OUT
+            submission.left -= 1
+            if not submission.left:
+                done.append(submission)
         for tenant, entries in again.items():
             self._queues[tenant] = entries + self._queues.get(tenant, [])
             self._queued += len(entries)

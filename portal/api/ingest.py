@@ -17,7 +17,7 @@ from msgspec import Raw
 from engine import errors
 from engine.billing import Item, Parser
 from engine.core.validation import decode
-from engine.metering.committer import PATIENCE_SECONDS, Committer, Job
+from engine.metering.committer import PATIENCE_SECONDS, Committer, Submission
 from engine.metering.requests import (
     Event,
     HoldRequest,
@@ -119,18 +119,12 @@ def _split_batch(body: bytes) -> list[Raw] | list[bytes]:
 class Ingest:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._committer = Committer(runtime.billing, _committed)
-        self._key_reads: dict[str, asyncio.Future[Key | None]] = {}
+        self._committer = Committer(runtime.billing.apply, _committed)
 
     def close(self) -> None:
         self._committer.close()
 
-    async def answer(
-        self, path: str, route: Route, authorization: str | None, body: bytes
-    ) -> tuple[int, bytes]:
-        secret = problems.bearer(authorization or "")
-        key = self._runtime.keys.remembered(secret) or await self._read_key(secret)
-        key = problems.authorise(key, "ingest")
+    async def answer(self, path: str, route: Route, key: Key, body: bytes) -> tuple[int, bytes]:
         if not route.batch:
             status, result = _describe((await self._commit(route, key, [body]))[0])
             metrics.count_items(path, status, 1)
@@ -145,23 +139,6 @@ class Ingest:
         for status, result in answers:
             result.status = status
         return 200, _encode({"results": [result for _, result in answers]})
-
-    def refuse(self, path: str, problem: errors.Problem) -> tuple[int, bytes]:
-        document = problems.of(problem)
-        metrics.count_items(path, document.status, 1)
-        return document.status, _encode(document)
-
-    async def _read_key(self, secret: str) -> Key | None:
-        """One database read, however many requests find the key stale at once."""
-        if (reading := self._key_reads.get(secret)) is None:
-            reading = asyncio.ensure_future(asyncio.to_thread(self._runtime.keys.look_up, secret))
-            self._key_reads[secret] = reading
-            reading.add_done_callback(lambda _: self._key_reads.pop(secret))
-        try:
-            return await asyncio.wait_for(asyncio.shield(reading), PATIENCE_SECONDS)
-        except TimeoutError:
-            self._runtime.portal.hang_up_stalled(_ANSWER_SECONDS)
-            raise errors.Unavailable("the key could not be checked in time") from None
 
     async def _commit(self, route: Route, key: Key, bodies: list[Any]) -> list[Outcome]:
         now = self._runtime.billing.clock()
@@ -198,15 +175,17 @@ class Ingest:
             waiter.set_exception(errors.Unavailable("the commit was not confirmed in time"))
 
 
-def _committed(jobs: list[Job]) -> None:
+def _committed(submissions: list[Submission]) -> None:
     """Called on the committer's thread, after the commit."""
-    waiter: Any = jobs[0].context
-    waiter.get_loop().call_soon_threadsafe(_wake, jobs)
+    waiter: Any = submissions[0].context
+    waiter.get_loop().call_soon_threadsafe(_wake, submissions)
 
 
-def _wake(jobs: list[Job]) -> None:
-    for job in jobs:
-        waiter: asyncio.Future[list[Outcome]] = job.context  # type: ignore[assignment]
+def _wake(submissions: list[Submission]) -> None:
+    for submission in submissions:
+        waiter: asyncio.Future[list[Outcome]] = submission.context  # type: ignore[assignment]
         if not waiter.done():
-            waiter.set_result(job.outcomes)
-    metrics.COMMIT_SECONDS.observe(time.monotonic() - min(job.started for job in jobs))
+            waiter.set_result(submission.outcomes)
+    metrics.COMMIT_SECONDS.observe(
+        time.monotonic() - min(submission.started for submission in submissions)
+    )

@@ -18,6 +18,7 @@ STATUSES = {
     "forbidden": 403,
     "not_found": 404,
     "method_not_allowed": 405,
+    "timeout": 408,
     "conflict": 409,
     "event_conflict": 409,
     "too_large": 413,
@@ -83,9 +84,9 @@ def bearer(authorization: str) -> str:
     return secret.strip() if scheme.lower() == "bearer" else ""
 
 
-def authorise(key: Key | None, scope: str) -> Key:
+def authorise(key: Key | None, scope: str | None) -> Key:
     if key is None:
         raise Unauthorized("send a live API key as `Authorization: Bearer KEY`")
-    if scope not in key.scopes:
+    if scope is not None and scope not in key.scopes:
         raise Forbidden(f"this needs a key with the {scope} scope")
     return key

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TextIO
 
+from engine.core.formulas import defuse
 from engine.errors import Invalid
 from portal.importer.columns import LINE, REASON, fold
-from engine.core.formulas import defuse
 from portal.importer.source import Record, Source, Table
 
 _OURS = (fold(LINE), fold(REASON))

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
+import httpx2
 import msgspec
-import requests
 
 from engine.errors import Invalid, Misconfigured, Unavailable
 from engine.metering.requests import MAX_BATCH
@@ -80,18 +80,22 @@ class Sender:
         self._url, key = url.strip().rstrip("/").removesuffix("/v1"), key.strip()
         try:
             parts = urlsplit(self._url)
-            requests.Request("POST", self._url).prepare()
-        except ValueError:
+            httpx2.URL(self._url)
+        except (ValueError, httpx2.InvalidURL):
             parts = urlsplit("")
-        if parts.scheme not in ("http", "https") or parts.query or parts.fragment:
+        if (
+            parts.scheme not in ("http", "https")
+            or not parts.hostname
+            or parts.query
+            or parts.fragment
+        ):
             raise Invalid("--url must be the server's address, such as https://billing.example.com")
         if not (key and key.isascii() and key.isprintable()):
             raise Invalid("give an API key with the ingest scope, as --key or TURNLEDGER_API_KEY")
-        self._key, self._retry_seconds, self._say = key, retry_seconds, say
+        self._retry_seconds, self._say = retry_seconds, say
         self._stopping = threading.Event()
-        self._session = requests.Session()
-        # As a plain header, the key would lose to an entry in ~/.netrc.
-        self._session.auth = self._sign
+        headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
+        self._session = httpx2.Client(headers=headers, timeout=_TIMEOUT_SECONDS)
 
     def stop(self) -> None:
         """From any thread: send nothing after the request that is under way."""
@@ -104,11 +108,6 @@ class Sender:
         """Count each row that is charged or known, and give each of the others its refusal."""
         for batch in batches(rows):
             self._deliver(batch, totals)
-
-    def _sign(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
-        request.headers["Authorization"] = f"Bearer {self._key}"
-        request.headers["Content-Type"] = "application/json"
-        return request
 
     def _deliver(self, batch: list[Row], totals: Totals) -> None:
         deadline, tries = time.monotonic() + self._retry_seconds, 0
@@ -143,12 +142,12 @@ class Sender:
         url = f"{self._url}/v1/{'events' if batch[0].is_event else 'turns'}/batch"
         body = b'{"items":[%b]}' % b",".join([row.body for row in batch])
         try:
-            reply = self._session.post(url, body, timeout=_TIMEOUT_SECONDS, allow_redirects=False)
-        except requests.exceptions.SSLError as error:
-            raise Misconfigured(f"no secure connection to {self._url}: {error}") from None
-        except requests.Timeout:
+            reply = self._session.post(url, content=body)
+        except httpx2.TimeoutException:
             raise _TryAgain("no answer in time") from None
-        except requests.RequestException:
+        except httpx2.HTTPError as error:
+            if str(error).startswith("[SSL"):
+                raise Misconfigured(f"no secure connection to {self._url}: {error}") from None
             raise _TryAgain("the connection failed") from None
 
         status = reply.status_code

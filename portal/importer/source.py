@@ -9,8 +9,8 @@ from typing import Any, TextIO
 
 import msgspec
 
-from engine.errors import Invalid
 from engine.core import formulas
+from engine.errors import Invalid
 from portal.importer.columns import LINE, REASON, Columns, fold
 from portal.importer.options import Options, Unclear, quote
 

@@ -24,9 +24,9 @@ from urllib.parse import quote
 import psutil
 import psycopg
 
+from engine.core.roles import ROLES
 from engine.errors import Misconfigured
 from portal.local import postgres_binaries
-from portal.settings import ROLES
 
 DATABASE = "turnledger"
 _START_SECONDS = 600

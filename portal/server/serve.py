@@ -7,39 +7,34 @@ import logging
 import logging.config
 import multiprocessing
 import os
+import resource
 import signal
 import socket
 import tempfile
 import threading
 import time
-import urllib.request
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import httpx2
 from granian import Granian
 from granian.constants import HTTPModes, Interfaces
 from granian.log import LogLevels
 
+from engine.core.roles import ROLES
 from engine.errors import Misconfigured, Unavailable
 from portal.local.cluster import Cluster
 from portal.runtime import Runtime
 from portal.server import logs
-from portal.settings import ROLES, Settings
+from portal.settings import Settings
 
 _DRAIN_SECONDS = 15
+_CONNECTIONS = 8192
 
 log = logging.getLogger(__name__)
-
-
-class _Server(Granian):  # type: ignore[misc, valid-type]
-    def _respawn_workers(self, *args: Any, **options: Any) -> None:
-        super()._respawn_workers(*args, **options)
-        # Granian takes two deaths within seconds for a crash loop, and exits. Start-up has
-        # already been checked here, so a process that dies is always worth starting again.
-        self.respawned_wrks.clear()
 
 
 def default_workers() -> int:
@@ -78,34 +73,51 @@ def serve(
         with tempfile.TemporaryDirectory(prefix="turnledger-metrics-") as metrics_folder:
             os.environ["PROMETHEUS_MULTIPROC_DIR"] = metrics_folder
             worker = (runtime.settings, log_config) if with_worker else None
-            minder = threading.Thread(target=_mind, args=(cluster, worker, stop))
-            minder.start()
+            supervisor = threading.Thread(target=_supervise, args=(cluster, worker, stop))
+            supervisor.start()
             threading.Thread(
                 target=_when_ready, args=(runtime, on_ready, stop, failed), daemon=True
             ).start()
             try:
-                _Server(
-                    "turnledger",
-                    address=address,
-                    port=port,
-                    interface=Interfaces.RSGI,
-                    http=HTTPModes.http1,
-                    websockets=False,
-                    workers=workers,
-                    backpressure=8192,
-                    respawn_failed_workers=True,
-                    respawn_interval=0,
-                    workers_kill_timeout=_DRAIN_SECONDS,
-                    log_dictconfig=log_config,
-                    log_level=LogLevels.warning,
-                ).serve(target_loader=partial(_load_web, runtime.settings), wrap_loader=False)
+                _run_web(runtime.settings, address, port, workers, log_config)
             finally:
                 stop.set()
-                minder.join()
+                supervisor.join()
     finally:
         runtime.close()
     if failed.is_set():
         raise Misconfigured("could not finish starting; the log above says why")
+
+
+def _run_web(
+    settings: Settings, address: str, port: int, workers: int, log_config: dict[str, Any]
+) -> None:
+    # The usual limit of 1,024 open files would let a few idle clients shut out everyone else.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2 * _CONNECTIONS)), hard))
+    while True:
+        server = Granian(
+            "turnledger",
+            address=address,
+            port=port,
+            interface=Interfaces.RSGI,
+            http=HTTPModes.http1,
+            websockets=False,
+            workers=workers,
+            backpressure=_CONNECTIONS,
+            respawn_failed_workers=True,
+            respawn_interval=0,
+            workers_kill_timeout=_DRAIN_SECONDS,
+            log_dictconfig=log_config,
+            log_level=LogLevels.warning,
+        )
+        # Granian takes two deaths within seconds for a crash loop, and exits. Start-up has
+        # already been checked here, so a process that dies is always worth starting again.
+        with suppress(SystemExit):
+            server.serve(target_loader=partial(_load_web, settings), wrap_loader=False)
+        if server.interrupt_signal:
+            return
 
 
 def _free_address(host: str, port: int) -> tuple[str, int]:
@@ -135,13 +147,13 @@ def _check(runtime: Runtime, address: str) -> None:
 
 
 def _load_web(settings: Settings) -> object:
-    from portal.server.dispatch import Front
+    from portal.server.dispatch import Dispatcher
 
-    front = Front(_start_child(settings))
+    dispatcher = Dispatcher(_start_child(settings))
     # What is loaded by now lives for good; the collector need not walk it under load.
     gc.freeze()
     gc.set_threshold(20_000)
-    return front
+    return dispatcher
 
 
 def _start_child(settings: Settings) -> Runtime:
@@ -177,7 +189,7 @@ def _worker_process(settings: Settings, log_config: dict[str, object]) -> None:
     run_worker(_start_child(settings))
 
 
-def _mind(
+def _supervise(
     cluster: Cluster | None,
     worker: tuple[Settings, dict[str, object]] | None,
     stop: threading.Event,
@@ -208,10 +220,10 @@ def _when_ready(
     stop: threading.Event,
     failed: threading.Event,
 ) -> None:
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    health = f"{runtime.settings.listen_url}/healthz"
     while not stop.wait(0.05):
-        with suppress(OSError):
-            direct.open(f"{runtime.settings.listen_url}/healthz", timeout=5).close()
+        with suppress(httpx2.HTTPError):
+            httpx2.get(health, trust_env=False).raise_for_status()
             break
     else:
         return

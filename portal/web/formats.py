@@ -76,7 +76,9 @@ def exact(nanos: Nanos, signed: bool = False) -> Markup:
 
 def tick_text(nanos: Nanos, step: Nanos) -> str:
     """A mark on a chart's axis. Whole steps need no cents."""
-    return exact_text(nanos).partition(".")[0] if step % UNIT == 0 or not nanos else exact_text(nanos)
+    return (
+        exact_text(nanos).partition(".")[0] if step % UNIT == 0 or not nanos else exact_text(nanos)
+    )
 
 
 def roughly(nanos: Nanos) -> Nanos:

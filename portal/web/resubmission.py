@@ -25,6 +25,7 @@ from flask.sessions import session_json_serializer
 from sqlalchemy import delete, func, select, update
 from sqlalchemy.dialects.postgresql import insert
 
+from engine.core import waiting
 from engine.errors import Conflict, Unavailable
 from portal.context import runtime
 from portal.web.access import across_tenants, go
@@ -88,7 +89,8 @@ def _answer_a_repeat() -> Response | None:
             sealed = tx.scalar(select(SentForm.reply).where(SentForm.digest == submission.digest))
         if sealed is not None:
             return _replay(submission, sealed)
-        time.sleep(_POLL_SECONDS)
+        with waiting.aside():
+            time.sleep(_POLL_SECONDS)
     raise Conflict(
         "this form was already sent, and its outcome is not known yet; "
         "open its page again to see whether it took effect"

@@ -19,11 +19,6 @@ blueprint = Blueprint("service", __name__)
 _CACHED = {"Cache-Control": "public, max-age=86400"}
 
 
-@blueprint.get("/livez")
-def live() -> Response:
-    return Response("alive\n", mimetype="text/plain")
-
-
 @blueprint.get("/healthz")
 def ready() -> Response:
     """Ready means that a debit could be committed now."""

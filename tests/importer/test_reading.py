@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine.errors import Problem
 from engine.core import formulas
+from engine.errors import Problem
 from portal.importer.options import Options
 from portal.importer.rows import Reader
 from portal.importer.source import MAX_ROW_CHARACTERS, open_source
