@@ -81,6 +81,7 @@ class Edition:
         self._catalogues: dict[str, _Catalogue] = {}
         self._versions: dict[int, Version] = {}
         self._models: dict[Name, ModelPrices | None] = {}
+        self._hints: dict[Name, str] = {}
 
     def has_meter(self, event_type: str) -> bool:
         return event_type in self._meters
@@ -106,7 +107,7 @@ class Edition:
             return self._models[provider, model]
         except KeyError:
             if len(self._models) >= _MAX_REMEMBERED:
-                self._models = {}
+                self._models, self._hints = {}, {}
             found = self._models[provider, model] = self._match(tx, (provider, model.lower()), ())
             return found
 
@@ -117,30 +118,31 @@ class Edition:
         return found.canonical(at) if found else (providers.canonical(provider), model.lower())
 
     def no_price(self, tx: Tx, provider: str, model: str, field: str = "model") -> UnknownModel:
-        """The error for a name that has no price. It suggests only the catalogue's names, since
-        the operator's own may be of deployments that one customer should not learn of."""
-        search = names.search(provider, model.lower())
-        if search.lists[0] in self._providers(tx):
-            known = {
-                name
-                for listed in search.lists
-                for name in self._catalogue(tx, listed).index.nearest(search.spellings[-1])
-            }
-            what, near = "models", names.Index(known).nearest(search.spellings[-1])
-        else:
-            what, near = "providers", names.Index(self._providers(tx)).nearest(provider)
-        hint = f" (the nearest known {what}: {', '.join(near)})" if near else ""
+        if (provider, model) not in self._hints:
+            self._hints[provider, model] = self._hint(tx, provider, model.lower())
         return UnknownModel(
-            f"there is no price for the model {model} from {provider}{hint}; add one, or name "
-            "the model that it is the same as, with POST /v1/prices",
+            f"there is no price for the model {model} from {provider}{self._hints[provider, model]}"
+            + ("; add one, or a same_as, with POST /v1/prices" if field == "model" else ""),
             field,
         )
+
+    def _hint(self, tx: Tx, provider: str, model: str) -> str:
+        """Only the catalogue's names are suggested, since the operator's own may be of
+        deployments that one customer should not learn of."""
+        search = names.search(provider, model)
+        if search.lists[0] in self._providers(tx):
+            wanted, lists = search.spellings[-1], (self._catalogue(tx, p) for p in search.lists)
+            known = [name for each in lists for name in each.index.nearest(wanted)]
+            what, near = "models", names.Index(known).nearest(wanted)
+        else:
+            what, near = "providers", names.Index(self._providers(tx)).nearest(provider)
+        return f" (the nearest known {what}: {', '.join(near)})" if near else ""
 
     def _match(self, tx: Tx, name: Name, chain: tuple[Name, ...]) -> ModelPrices | None:
         """`chain` holds the names whose `same_as` led here."""
         if name in chain or len(chain) > _MAX_CHAIN:
             path = " → ".join(model for _, model in (*chain, name))
-            raise UnknownModel(f"same_as leads in a circle or too far: {path}", "same_as")
+            raise UnknownModel(f"this would lead in a circle, or too far: {path}", "same_as")
         provider, search = name[0], names.search(*name)
         spellings, listed = search.spellings, self._listed(tx, search)
         if listed:

@@ -10,7 +10,7 @@ from msgspec import Struct
 from engine.errors import Invalid, UnknownModel
 from engine.money import UNIT, Nanos, ceil_div
 from engine.pricing.book import Edition
-from engine.pricing.rates import Rates, is_token
+from engine.pricing.rates import ALWAYS_DEARER, Rates, is_token
 from engine.pricing.versions import Version
 from engine.usage.counts import LABELS, MAIN, MEASURES, PART_OF, Counts
 
@@ -18,8 +18,6 @@ from engine.usage.counts import LABELS, MAIN, MEASURES, PART_OF, Counts
 US_ONLY = Decimal("1.1")
 # Where a model is not priced by the token, a hold's `max_input_tokens` bounds its measure.
 MEASURE_PER_TOKEN = {"characters": Decimal(1), "audio_seconds": Decimal("0.1")}
-# Other parts with no rate of their own cost what their class does. These always cost more.
-_DEARER = ("cache_write_1h", "cache_write_12h")
 
 
 class Extra(Struct, gc=False, omit_defaults=True):
@@ -72,7 +70,8 @@ def of_counts(
     )
     if rates.usd and (per_usd := book.per_usd(at)):
         cost.per_usd, cost.exact = per_usd, cost.exact * Fraction(per_usd)
-    if not (counts.parts or counts.calls or counts.us_only or other_models or "requests" in rate):
+    has_lines = counts.parts and not rates.plain_parts.issuperset(counts.parts)
+    if not (has_lines or counts.calls or counts.us_only or other_models or "requests" in rate):
         return cost
 
     lines = _Lines(book, cost, at, US_ONLY if counts.us_only else None)
@@ -87,8 +86,7 @@ def of_counts(
 def of_bounds(rates: Rates, max_input: int, max_output: int) -> int | Fraction:
     """The most that one call within these bounds costs, leaving out its tools."""
     if rates.by_token:
-        work: int | Fraction = max_input * rates.dearest("input", "cache_read", "cache_write")
-        work += max_output * rates.dearest("output")
+        work: int | Fraction = max_input * rates.dearest_input + max_output * rates.dearest_output
     else:
         work = sum(
             max_input * Fraction(each) * rates.scaled.get(kind, 0)
@@ -127,10 +125,11 @@ def _rates_for(version: Version, counts: Counts, at: datetime, tier: str) -> Rat
 class _Lines:
     """Adds extra lines to a cost."""
 
-    __slots__ = ("_at", "_book", "_cost", "_times")
+    __slots__ = ("_at", "_book", "_cost", "_lines", "_times")
 
     def __init__(self, book: Edition, cost: Cost, at: datetime, times: Decimal | None) -> None:
         self._book, self._cost, self._at, self._times = book, cost, at, times
+        self._lines: dict[tuple[str, int, str | None], Extra] = {}
 
     def add_tokens(self, counts: Counts, rates: Rates, model: str | None = None) -> None:
         """The row's counts leave out another model's, so no line of that is within them."""
@@ -139,7 +138,7 @@ class _Lines:
             if kind in rates.scaled and (whole := PART_OF.get(kind)):
                 apart[whole] = apart.get(whole, 0) + count
                 self._add(kind, count, rates, None if model else whole, model)
-            elif kind in _DEARER:
+            elif kind in ALWAYS_DEARER:
                 self._cost.unrated += (kind,)
         if model or self._times or rates is not self._cost.rates:
             for kind, total in zip(MAIN, counts.main, strict=True):
@@ -167,7 +166,7 @@ class _Lines:
         within: str | None = None,
         model: str | None = None,
     ) -> None:
-        cost, times = self._cost, self._times if is_token(kind) else None
+        cost, times = self._cost, self._times if self._times and is_token(kind) else None
         rate: int | Fraction = rates.scaled[kind] * Fraction(times) if times else rates.scaled[kind]
         if within:
             rate -= cost.rates.scaled[within]
@@ -175,9 +174,11 @@ class _Lines:
             cost.per_usd, rate = per_usd, rate * Fraction(per_usd)
         cost.exact += rate * (count if isinstance(count, int) else Fraction(count))
 
-        extras = cost.extras = cost.extras or []
-        for extra in extras:
-            if (extra.kind, extra.rate_id, extra.model) == (kind, rates.id, model):
-                extra.count += count
-                return
-        extras.append(Extra(kind, count, rates.id, within, model, times))
+        if earlier := self._lines.get((kind, rates.id, model)):
+            earlier.count += count
+        else:
+            extra = self._lines[kind, rates.id, model] = Extra(
+                kind, count, rates.id, within, model, times
+            )
+            cost.extras = cost.extras or []
+            cost.extras.append(extra)

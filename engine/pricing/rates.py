@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from datetime import date, datetime
 from decimal import ROUND_DOWN, Decimal
+from functools import cached_property
 
 from msgspec import Struct
 from sqlalchemy import ColumnElement, select
@@ -15,6 +16,8 @@ from engine.usage.counts import MAIN, PART_OF
 # A rate is per million, to this many places. Scaled to an integer, count × rate is therefore
 # in billionths of a billionth of the currency.
 RATE_PLACES = 12
+# Where these parts have no rate of their own, a price lacks something that staff should know of.
+ALWAYS_DEARER = frozenset(["cache_write_1h", "cache_write_12h"])
 
 
 class Terms(Struct):
@@ -88,16 +91,24 @@ class Rates:
     A process keeps these across transactions, so they hold no row of a session.
     """
 
-    __slots__ = ("by_token", "id", "price_id", "scaled", "terms", "usd")
-
     def __init__(self, row: PriceRates) -> None:
         self.id, self.price_id, self.usd = row.id, row.price_id, row.usd
         self.terms = Terms(*(getattr(row, name) for name in Terms.__struct_fields__))
         self.scaled = {k: scaled(rate, RATE_PLACES) for k, rate in self.terms.every_rate().items()}
         # Otherwise the model is priced by the second, the character or the page.
         self.by_token = self.terms.input > 0
+        # These parts cost what their class does, and so need no line of their own.
+        self.plain_parts = PART_OF.keys() - self.scaled.keys() - ALWAYS_DEARER
 
-    def dearest(self, *classes: str) -> int:
+    @cached_property
+    def dearest_input(self) -> int:
+        return self._dearest("input", "cache_read", "cache_write")
+
+    @cached_property
+    def dearest_output(self) -> int:
+        return self._dearest("output")
+
+    def _dearest(self, *classes: str) -> int:
         """The highest rate that a token of these main classes can have."""
         return max(rate for kind, rate in self.scaled.items() if PART_OF.get(kind, kind) in classes)
 

@@ -62,7 +62,8 @@ def test_a_runs_calls_are_each_priced_by_their_own_size(site, tenant, lines):
 
 
 def test_a_runs_total_alone_is_refused_only_where_the_size_of_its_calls_matters(site, tenant):
-    for usage in (shapes.RUN, shapes.RUN | {"tool_calls": 5}):
+    in_javascript = {"requests": 6, "inputTokens": 300_000, "outputTokens": 6000}
+    for usage in (shapes.RUN, shapes.RUN | {"tool_calls": 5}, in_javascript):
         problem = report(site, tenant, "openai", "gpt-5.4", usage=usage).json()
         assert (problem["status"], problem["field"]) == (422, "usage")
         assert "report each call" in problem["detail"]

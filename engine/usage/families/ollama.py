@@ -6,7 +6,7 @@ from engine.usage.stated import Stated, cache_inside, finished
 
 _COUNTS: Fields = {"prompt_eval_count": "input", "eval_count": "output"}
 _BESIDE = """total_duration load_duration prompt_eval_duration eval_duration
-    model message response thinking context logprobs embeddings"""
+    model message response thinking context logprobs embeddings completed total"""
 _FIELDS: Fields = {**EVERYWHERE, **_COUNTS, **dict.fromkeys(_BESIDE.split(), FREE)}
 
 

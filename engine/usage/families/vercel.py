@@ -27,6 +27,8 @@ _FIELDS: Fields = {
     "promptTokens": "input",
     "completionTokens": "output",
     "tokens": "total",
+    # The Agents SDK for JavaScript has the same names, for the sum of this many calls.
+    "requests": "requests",
 }
 # What middleware sees, since version 6.
 _PROVIDER_INTERFACE: Fields = {
@@ -85,7 +87,7 @@ RESULT = Family("Vercel AI SDK", _SINCE_6, _FIELDS, _count)
 MIDDLEWARE = Family("Vercel AI SDK, provider interface", frozenset(), _PROVIDER_INTERFACE, _count)
 VERSION_5 = Family(
     "Vercel AI SDK 4 and 5",
-    frozenset(_FIELDS.keys() - EVERYWHERE.keys() - _SINCE_6 - {"raw"}),
+    frozenset(_FIELDS.keys() - EVERYWHERE.keys() - _SINCE_6 - {"raw", "requests"}),
     _FIELDS,
     _count_version_5,
     unless=(_is_provider_interface, MIDDLEWARE),

@@ -49,7 +49,9 @@ def _start() -> datetime | None:
 def add_price() -> str:
     kinds = ["input", "output", *(kind for kind in ("cache_read", "cache_write") if field(kind))]
     rates = {kind: _decimal(kind) for kind in kinds}
-    actions.add_price(actor(), field("provider"), field("model"), rates, _start())
+    actions.add_price(
+        actor(), field("provider"), field("model"), rates, _start(), flat=bool(field("flat"))
+    )
     return "The price is added."
 
 
