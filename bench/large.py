@@ -27,7 +27,7 @@ from bench.setting import (
 )
 from engine.core import ids
 from engine.core.periods import DAY, month_of, previous_month, utcnow
-from engine.invoicing import invoices
+from engine.invoicing import closing
 from engine.reporting import rollups
 from engine.tenants import tenants
 from tests.harness import TURNLEDGER, eventually
@@ -46,7 +46,7 @@ def _paths(site: Any) -> Iterator[str]:
             [key],
         )[0]
         topup = tx.plain.row("SELECT id, payment_intent FROM topups WHERE tenant = %s", [key])
-    invoices.close(site.runtime.payments, postpaid, last, utcnow())
+    closing.close(site.runtime.payments, postpaid, last, utcnow())
     usage, entry = ids.public(ids.USAGE, key, number), ids.public(ids.ENTRY, key, number)
     filters = [
         *("", span, "model=gpt-4o", "model=claude-opus-4-8", "meter=page", "user=user-0"),

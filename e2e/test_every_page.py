@@ -23,8 +23,12 @@ KNOWN_FORMS = {
     "auth.send_reset": "email",
     "account.enable_two_step": "code current",
     "account.change_password": "current password",
-    "topups.start": "amount attempt promotion_code save_card",
+    "topups.start": "amount attempt method promotion_code save_card",
     "topups.enable_auto": "monthly_cap refill threshold",
+    "topups.disable_auto": "",
+    "topups.remove_card": "",
+    "topups.manage_plan": "",
+    "topups.set_address": "city country line1 postal_code state",
     "limits.set_budget": "cap period user",
     "limits.remove_budget": "period user",
     "limits.set_alerts": "email low_balance",
@@ -38,7 +42,8 @@ KNOWN_FORMS = {
     "admin.suspend": "suspended",
     "admin.create_key": "name scope tenant",
     "admin.revoke_key": "",
-    "admin.add_price": "cache_read cache_write effective_from input model output provider",
+    "admin.add_same_as": "alias alias_provider effective_from same_as_model same_as_provider",
+    "admin.add_price": "cache_read cache_write effective_from flat input model output provider",
     "admin.add_meter": "effective_from event_type unit_price",
     "admin.invite": "email role",
     "admin.withdraw": "email",
@@ -49,7 +54,7 @@ KNOWN_FORMS = {
     "admin.resend": "",
     "admin.change_look": "colour logo name",
 }
-NOT_PAGES = re.compile(r"\.(csv|pdf|json)$|/receipt$|^/(invitation|reset)/")
+NOT_PAGES = re.compile(r"\.(csv|pdf|json)$|/(receipt|pay)$|^/(invitation|reset)/")
 READ_PAGE = """() => ({
   links: [...document.querySelectorAll('a[href]')].map(a => new URL(a.getAttribute('href'), location).href),
   forms: [...document.forms].filter(f => f.getAttribute('method') === 'post').map(f => [

@@ -1,6 +1,7 @@
 """What follows from recent debits and must not slow them: rollups, seals, alerts, collection."""
 
 import logging
+from functools import partial
 
 from sqlalchemy import func, select
 
@@ -73,10 +74,12 @@ def collect_unpaid(billing: Billing) -> None:
             return
         balance_alerts.watch(tx, deployment.load(tx).currency, [key for key, _ in owing])
 
-    def collect(key: int) -> None:
-        with billing.database.transaction(by_key=True) as tx:
-            tx.execute(select(func.set_config("lock_timeout", "200ms", True)))
-            billing.collect_unpaid(tx, tenants.by_key(tx, key))
-
     able = [key for key, covered in owing if covered]
+    collect = partial(collect_unpaid_of, billing)
     set_aside.each(billing.database, COLLECTION, able, lambda key: (key, "all of them"), collect)
+
+
+def collect_unpaid_of(billing: Billing, tenant_key: int) -> None:
+    with billing.database.transaction(by_key=True) as tx:
+        tx.execute(select(func.set_config("lock_timeout", "200ms", True)))
+        billing.collect_unpaid(tx, tenants.by_key(tx, tenant_key))

@@ -2,9 +2,10 @@
 
 import hmac
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
+from engine import upkeep
 from engine.admin import schema
 from engine.billing import Billing
 from engine.core import deployment
@@ -90,11 +91,8 @@ class Runtime:
         # The Stripe SDK is slow to import, and most commands never call it.
         from engine.stripe_api.account import StripeAccount
 
-        return StripeAccount(self.payments_billing, self.deployment, self.stripe_settings())
-
-    @property
-    def gateway(self) -> "StripeAccount":
-        return self.stripe_account
+        collect = partial(upkeep.collect_unpaid_of, self.payments_billing)
+        return StripeAccount(self.payments, self.deployment, self.stripe_settings(), collect)
 
     def close(self) -> None:
         if self._stand_in is not None:

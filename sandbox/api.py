@@ -3,101 +3,39 @@
 import importlib
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from flask import Blueprint, Response, request
 
-from sandbox import billing, payments, shapes
+from sandbox import customers, shapes
+from sandbox.routes import ACTIONS, RESOURCES, Call, Handler
+from sandbox.settings import controls
 from sandbox.store import Object, Objects, Refusal, Store
-from sandbox.webhooks import Courier, controls, public
+from sandbox.webhooks import Courier, public
 
-_SERVER_ERROR = Refusal("The stand-in was told to fail this call.", 500, type="api_error")
-
-
-@dataclass(frozen=True, slots=True)
-class Call:
-    """`item` is the object that the path names, if it names one."""
-
-    objects: Objects
-    origin: str
-    params: Object
-    item: Object
-
-
-Handler = Callable[[Call], Object]
-
-# Path, the object's kind, and the start of the names of its parameter types in the SDK.
-_RESOURCES = {
-    "checkout/sessions": ("checkout.session", "checkout.Session"),
-    "payment_intents": ("payment_intent", "PaymentIntent"),
-    "payment_methods": ("payment_method", "PaymentMethod"),
-    "charges": ("charge", "Charge"),
-    "refunds": ("refund", "Refund"),
-    "disputes": ("dispute", "Dispute"),
-    "customers": ("customer", "Customer"),
-    "coupons": ("coupon", "Coupon"),
-    "promotion_codes": ("promotion_code", "PromotionCode"),
-    "invoices": ("invoice", "Invoice"),
-    "invoiceitems": ("invoiceitem", "InvoiceItem"),
-    "events": ("event", "Event"),
+_PLANTED = {
+    400: Refusal("The stand-in was told to refuse this call."),
+    401: Refusal("Invalid API Key provided: sk_test_****dbox", 401),
+    403: Refusal("The provided key does not have the required permissions for this endpoint.", 403),
+    429: Refusal("Too many requests hit the API too quickly.", 429, code="rate_limit"),
+    500: Refusal("The stand-in was told to fail this call.", 500, type="api_error"),
 }
-_WRITES: list[tuple[str, str, str, Handler]] = [
-    (
-        "checkout/sessions",
-        "",
-        "Create",
-        lambda c: payments.create_session(c.objects, c.origin, c.params),
-    ),
-    (
-        "checkout/sessions",
-        "/<id>/expire",
-        "Expire",
-        lambda c: payments.expire_session(c.objects, c.item),
-    ),
-    (
-        "payment_intents",
-        "",
-        "Create",
-        lambda c: payments.create_intent(c.objects, c.origin, c.params),
-    ),
-    (
-        "payment_intents",
-        "/<id>/confirm",
-        "Confirm",
-        lambda c: payments.confirm_intent(c.objects, c.origin, c.item),
-    ),
-    (
-        "payment_intents",
-        "/<id>/cancel",
-        "Cancel",
-        lambda c: payments.cancel_intent(c.objects, c.item),
-    ),
-    ("refunds", "", "Create", lambda c: payments.create_refund(c.objects, c.params)),
-    ("customers", "", "Create", lambda c: billing.save_customer(c.objects, c.params)),
-    ("customers", "/<id>", "Update", lambda c: billing.save_customer(c.objects, c.params, c.item)),
-    ("coupons", "", "Create", lambda c: billing.create_coupon(c.objects, c.params)),
-    ("promotion_codes", "", "Create", lambda c: billing.create_promotion_code(c.objects, c.params)),
-    ("invoices", "", "Create", lambda c: billing.create_invoice(c.objects, c.params)),
-    ("invoices", "/<id>", "Delete", lambda c: billing.delete(c.objects, c.item)),
-    (
-        "invoices",
-        "/<id>/finalize",
-        "FinalizeInvoice",
-        lambda c: billing.finalize(c.objects, c.origin, c.item),
-    ),
-    ("invoices", "/<id>/send", "SendInvoice", lambda c: billing.act(c.objects, c.item, "sent")),
-    ("invoices", "/<id>/pay", "Pay", lambda c: billing.act(c.objects, c.item, "paid")),
-    ("invoices", "/<id>/void", "VoidInvoice", lambda c: billing.act(c.objects, c.item, "voided")),
-    ("invoiceitems", "", "Create", lambda c: billing.create_item(c.objects, c.params)),
-    ("invoiceitems", "/<id>", "Delete", lambda c: billing.delete(c.objects, c.item)),
-]
-_FILTERS = ("customer", "payment_intent", "charge", "invoice", "status", "code", "active", "email")
+_FILTERS = (
+    *("customer", "payment_intent", "payment", "charge", "invoice"),
+    *("status", "code", "active", "email"),
+)
+_MAX_EVENT_TYPES = 20
+
+
+def _expanded(objects: Objects, item: Object, names: list[str]) -> Object:
+    if "latest_charge" in names and item.get("latest_charge"):
+        item = item | {"latest_charge": objects.get("charge", item["latest_charge"])}
+    if "amount_paid_off_stripe" in names:
+        item = item | {"amount_paid_off_stripe": item.get("_amount_paid_off_stripe", 0)}
+    return item
 
 
 def _retrieve(call: Call) -> Object:
-    if "latest_charge" in call.params.get("expand", ()) and call.item.get("latest_charge"):
-        return call.item | {"latest_charge": call.objects.get("charge", call.item["latest_charge"])}
-    return call.item
+    return _expanded(call.objects, call.item, call.params.get("expand", []))
 
 
 def _lister(kind: str) -> Handler:
@@ -105,6 +43,8 @@ def _lister(kind: str) -> Handler:
         params, limit = call.params, call.params.get("limit", 10)
         if not 1 <= limit <= 100:
             raise Refusal("limit must be from 1 to 100", param="limit")
+        if len(params.get("types", ())) > _MAX_EVENT_TYPES:
+            raise Refusal(f"Give at most {_MAX_EVENT_TYPES} types", param="types")
         created = params.get("created")
         found = call.objects.list(
             kind,
@@ -114,7 +54,8 @@ def _lister(kind: str) -> Handler:
             types=[params["type"]] if "type" in params else params.get("types"),
             limit=limit + 1,
         )
-        data = [public(item) for item in found[:limit]]
+        names = [name.removeprefix("data.") for name in params.get("expand", ())]
+        data = [public(_expanded(call.objects, item, names)) for item in found[:limit]]
         return {"object": "list", "url": request.path, "has_more": len(found) > limit, "data": data}
 
     return handle
@@ -132,31 +73,34 @@ def reply(status: int, body: Object) -> Response:
     return Response(json.dumps(public(body)), status, headers, content_type="application/json")
 
 
-def _planted_failure(objects: Objects) -> str | None:
-    """ "before" or "after" if the controls ask for this call to fail."""
+def _planted_failure(objects: Objects) -> Object | None:
+    """The failure, if the controls ask for this call to have one."""
     rules = controls(objects)
-    for failure in rules["failures"]:
+    failures: list[Object] = rules["failures"]
+    for failure in failures:
         if failure["times"] > 0 and failure["call"] in f"{request.method} {request.path}":
             failure["times"] -= 1
             objects.put(rules)
-            return str(failure["when"])
+            return failure
     return None
 
 
-def _execute(objects: Objects, handler: Handler, call: Call) -> tuple[int, Object]:
+def _execute(objects: Objects, params: Object, run: Callable[[], Object]) -> tuple[int, Object]:
     """Run a call at most once for its idempotency key. A stored 500 is replayed like the rest."""
     key = request.headers.get("Idempotency-Key") if request.method == "POST" else None
-    fingerprint = [request.path, call.params]
+    fingerprint = [request.path, params]
     if key and (stored := objects.find("idempotency_key", f"key {key}")):
         if stored["request"] != fingerprint:
             raise Refusal("This key was used with other parameters.", type="idempotency_error")
         return stored["status"], stored["body"]
 
     failure = _planted_failure(objects)
-    status, body = _SERVER_ERROR.status, _SERVER_ERROR.body
-    if failure != "before":
+    if failure and failure["status"] != 500:
+        return failure["status"], _PLANTED[failure["status"]].body
+    status, body = 500, _PLANTED[500].body
+    if failure is None or failure["when"] == "after":
         try:
-            result = 200, handler(call)
+            result = 200, run()
         except Refusal as refusal:
             if refusal.status != 402:
                 raise
@@ -173,26 +117,30 @@ def blueprint(store: Store, courier: Courier) -> Blueprint:
     api = Blueprint("api", __name__, url_prefix="/v1")
     api.before_request(require_test_key)
 
-    def add(resource: str, suffix: str, action: str, handler: Handler) -> None:
-        kind, type_name = _RESOURCES[resource]
+    def add(resource: str, route: str, action: str, handler: Handler) -> None:
+        kind, type_name = RESOURCES[resource]
         package, _, name = f"stripe.params.{type_name}{action}Params".rpartition(".")
-        method = {"List": "GET", "Retrieve": "GET", "Delete": "DELETE"}.get(action, "POST")
+        method, _, suffix = route.partition(" ")
 
-        def view(id: str | None = None) -> Response:
+        def view(id: str = "") -> Response:
             definition = getattr(importlib.import_module(package), name)
             params = shapes.read_params(request.values, definition)
             with store.open() as objects:
-                item = objects.get(kind, id) if id else {}
-                call = Call(objects, request.host_url.rstrip("/"), params, item)
-                status, body = _execute(objects, handler, call)
+
+                def run() -> Object:
+                    item = customers.test_card(objects, id) or (objects.get(kind, id) if id else {})
+                    return handler(Call(objects, request.host_url.rstrip("/"), params, item))
+
+                status, body = _execute(objects, params, run)
             courier.deliver_soon(objects.events)
             return reply(status, body)
 
-        api.add_url_rule(f"/{resource}{suffix}", name, view, methods=[method])
+        api.add_url_rule(f"/{resource}{suffix}", f"{resource} {action}", view, methods=[method])
 
-    for resource, (kind, _) in _RESOURCES.items():
-        add(resource, "", "List", _lister(kind))
-        add(resource, "/<id>", "Retrieve", _retrieve)
-    for write in _WRITES:
-        add(*write)
+    for resource, (kind, _) in RESOURCES.items():
+        if kind != "billing_portal.session":  # Stripe never gives one out again.
+            add(resource, "GET ", "List", _lister(kind))
+            add(resource, "GET /<id>", "Retrieve", _retrieve)
+        for action in ACTIONS.get(resource, ()):
+            add(resource, *action)
     return api

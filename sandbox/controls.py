@@ -1,40 +1,19 @@
 """What only a stand-in can do: decide how payments turn out, and misbehave on request."""
 
-from typing import Annotated, Literal
-
 import msgspec
 from flask import Blueprint, Response, request
 
-from sandbox import billing, payments
+from sandbox import checkout, invoices, payments, settings, subscriptions
 from sandbox.api import reply, require_test_key
 from sandbox.store import Object, Objects, Refusal, Store
-from sandbox.webhooks import DEFAULT_CONTROLS, Courier
-
-_Chance = Annotated[float, msgspec.Meta(ge=0, le=1)]
-
-
-class _Failure(msgspec.Struct, forbid_unknown_fields=True):
-    """Answer 500 to calls whose "METHOD /path" contains `call`, before or after doing them."""
-
-    call: str
-    when: Literal["before", "after"] = "before"
-    times: int = 1
-
-
-class _Controls(msgspec.Struct, forbid_unknown_fields=True):
-    duplicate: _Chance = 0
-    drop: _Chance = 0
-    shuffle: bool = False
-    hold: bool = False
-    seed: int = 0
-    failures: list[_Failure] = []
+from sandbox.webhooks import Courier
 
 
 def _act(objects: Objects, kind: str, object_id: str, action: str) -> Object:
     item, origin = objects.get(kind, object_id), request.host_url.rstrip("/")
     match kind, action:
         case "payment_intent", "succeed" | "fail":
-            return payments.finish_delayed(objects, origin, item, succeeds=action == "succeed")
+            return checkout.finish_delayed(objects, origin, item, succeeds=action == "succeed")
         case "payment_intent", "dispute" | "inquiry":
             amount = request.values.get("amount", type=int)
             return payments.open_dispute(objects, item, inquiry=action == "inquiry", amount=amount)
@@ -45,7 +24,13 @@ def _act(objects: Objects, kind: str, object_id: str, action: str) -> Object:
         case "dispute", status:
             return payments.move_dispute(objects, item, status)
         case "invoice", "fail":
-            return billing.act(objects, item, "payment_failed")
+            return invoices.fail_payment(objects, item)
+        case "invoice", "expire-link":
+            return invoices.renew_link(objects, origin, item)
+        case "customer", "discount":
+            return objects.put(item | {"_discounts": [{"coupon": request.values["coupon"]}]})
+        case "subscription", "renew" | "fail":
+            return subscriptions.renew(objects, origin, item, pays=action == "renew")
     raise Refusal(f"A {kind} has no action {action}", 404)
 
 
@@ -56,11 +41,11 @@ def blueprint(store: Store, courier: Courier) -> Blueprint:
     @routes.post("/controls")
     def set_controls() -> Response:
         try:
-            wanted = msgspec.json.decode(request.get_data() or b"{}", type=_Controls)
+            wanted = msgspec.json.decode(request.get_data() or b"{}", type=settings.Controls)
         except msgspec.MsgspecError as error:
             raise Refusal(str(error)) from None
         with store.open() as objects:
-            return reply(200, objects.put(DEFAULT_CONTROLS | msgspec.to_builtins(wanted)))
+            return reply(200, objects.put(settings.stored(wanted)))
 
     @routes.post("/flush")
     def flush() -> Response:

@@ -1,10 +1,10 @@
-"""Checkout sessions, payment intents, refunds and disputes."""
+"""Payment intents, refunds and disputes."""
 
 from typing import Any
 
 import stripe
 
-from sandbox import shapes
+from sandbox import settings, shapes
 from sandbox.store import Object, Objects, Refusal, new_id, now
 from sandbox.webhooks import emit
 
@@ -19,8 +19,8 @@ METHODS = {
     "4000002760003184": "succeeds, but asks for authentication when charged later",
     "000123456789": "is a bank debit that stays pending",
 }
-_DECLINED, _DISPUTED, _INQUIRY, _NEEDS_AUTHENTICATION, _DELAYED = list(METHODS)[1:]
-_MINIMUM, _MAXIMUM = 30, 99_999_999
+DECLINED, DISPUTED, INQUIRY, NEEDS_AUTHENTICATION, DELAYED = list(METHODS)[1:]
+_MAXIMUM = 99_999_999
 _FUNDS_HELD = {
     "needs_response",
     "under_review",
@@ -32,123 +32,28 @@ _DISPUTE_CLOSED = {"won", "lost", "warning_closed", "prevented"}
 _DISPUTE_OPEN = {"warning_needs_response", "warning_under_review"} | _FUNDS_HELD - {"lost"}
 
 
-def _check_amount(amount: int) -> None:
-    if not _MINIMUM <= amount <= _MAXIMUM:
-        raise Refusal("The amount is too small or too large", code="amount_too_small")
-
-
-def create_session(objects: Objects, origin: str, params: Object) -> Object:
-    lines = params.get("line_items") or []
-    if params.get("mode") != "payment" or "success_url" not in params or not lines:
-        raise Refusal("The stand-in needs mode=payment, success_url and line_items")
-    if not all("unit_amount" in line.get("price_data", ()) for line in lines):
-        raise Refusal("The stand-in needs price_data with a unit_amount", param="line_items")
-    if customer := params.get("customer"):
-        objects.get("customer", customer)
-    subtotal = sum(line["price_data"]["unit_amount"] * line.get("quantity", 1) for line in lines)
-    discount = 0
-    for each in params.get("discounts", ()):
-        code = objects.get("promotion_code", each.get("promotion_code", ""))
-        coupon = objects.get("coupon", code["promotion"]["coupon"])
-        off = coupon["amount_off"] or int(subtotal * coupon["percent_off"] / 100)
-        discount = min(off, subtotal)
-    taxed = params.get("automatic_tax", {}).get("enabled", False)
-    tax = (subtotal - discount) * TAX_PERCENT // 100 if taxed else 0
-    if total := subtotal - discount + tax:
-        _check_amount(total)
-
-    copied = (
-        "customer",
-        "client_reference_id",
-        "metadata",
-        "success_url",
-        "cancel_url",
-        "discounts",
-    )
-    session = shapes.make(
-        stripe.checkout.Session,
-        "cs_test",
-        **{name: params[name] for name in copied if name in params},
-        mode="payment",
-        status="open",
-        payment_status="unpaid",
-        payment_method_types=["card"],
-        currency=lines[0]["price_data"]["currency"],
-        amount_subtotal=subtotal,
-        amount_total=total,
-        total_details={"amount_discount": discount, "amount_shipping": 0, "amount_tax": tax},
-        expires_at=params.get("expires_at", now() + 86_400),
-        _intent=params.get("payment_intent_data", {}),
-    )
-    session["automatic_tax"]["enabled"] = taxed
-    return objects.put(session | {"url": f"{origin}/pay/{session['id']}"})
-
-
-def expire_session(objects: Objects, session: Object) -> Object:
-    if session["status"] != "open":
-        raise Refusal("Only an open Checkout Session can be expired")
-    session |= {"status": "expired", "url": None}
-    emit(objects, "checkout.session.expired", session)
-    return session
-
-
-def pay_session(objects: Objects, origin: str, session: Object, number: str) -> str | None:
-    """Returns what to tell the buyer if the payment did not go through."""
-    if not session["amount_total"]:
-        session |= {"status": "complete", "payment_status": "no_payment_required", "url": None}
-        emit(objects, "checkout.session.completed", session)
-        return None
-    if number not in METHODS:
-        return "Your card number is incorrect. Use one of the test numbers."
-
-    if session["payment_intent"] is None:
-        wanted = {"amount": session["amount_total"], "currency": session["currency"]}
-        created = create_intent(
-            objects, origin, wanted | session["_intent"] | {"customer": session["customer"]}
+def check_amount(objects: Objects, amount: int, currency: str) -> None:
+    if amount < (least := settings.minimum(objects, currency)):
+        raise Refusal(
+            f"The amount must convert to at least {least} cents.", code="amount_too_small"
         )
-        session["payment_intent"] = created["id"]
-    intent = objects.get("payment_intent", session["payment_intent"]) | {"_session": session["id"]}
-    saved = session["customer"] if intent["setup_future_usage"] and number != _DECLINED else None
-    card = {"brand": "visa", "last4": number[-4:], "exp_month": 12, "exp_year": 2099}
-    method = shapes.make(
-        stripe.PaymentMethod, "pm", type="card", card=card, customer=saved, _number=number
-    )
-    intent["payment_method"] = objects.put(method)["id"]
-
-    if number == _DECLINED:
-        objects.put(session)
-        return str(_decline(objects, intent, "card_declined")["message"])
-    paid = number != _DELAYED
-    session |= {"status": "complete", "payment_status": "paid" if paid else "unpaid", "url": None}
-    if paid:
-        _succeed(objects, origin, intent)
-    else:
-        emit(objects, "payment_intent.processing", intent | {"status": "processing"})
-    emit(objects, "checkout.session.completed", session)
-    if number in (_DISPUTED, _INQUIRY):
-        open_dispute(objects, intent, inquiry=number == _INQUIRY)
-    return None
+    if amount > _MAXIMUM:
+        raise Refusal("The amount must have at most eight digits.", code="amount_too_large")
 
 
-def finish_delayed(objects: Objects, origin: str, intent: Object, *, succeeds: bool) -> Object:
-    if intent["status"] != "processing":
-        raise Refusal("That payment is not pending")
-    session = objects.get("checkout.session", intent["_session"])
-    if succeeds:
-        _succeed(objects, origin, intent)
-        emit(
-            objects,
-            "checkout.session.async_payment_succeeded",
-            session | {"payment_status": "paid"},
-        )
-    else:
-        _decline(objects, intent, "insufficient_funds")
-        emit(objects, "checkout.session.async_payment_failed", session)
-    return intent
+def collect(objects: Objects, origin: str, amount: int, currency: str, customer: str) -> Object:
+    """A payment that goes through at once, as an invoice's does."""
+    card = {"brand": "visa", "last4": "4242", "exp_month": 12, "exp_year": 2099}
+    method = objects.put(shapes.make(stripe.PaymentMethod, "pm", type="card", card=card))
+    wanted = {"amount": amount, "currency": currency, "customer": customer}
+    intent = shapes.make(stripe.PaymentIntent, "pi", payment_method=method["id"], **wanted)
+    return succeed(objects, origin, intent)
 
 
 def create_intent(objects: Objects, origin: str, params: Object) -> Object:
-    _check_amount(params["amount"])
+    check_amount(objects, params["amount"], params["currency"])
+    if customer := params.get("customer"):
+        objects.get("customer", customer)
     if method := params.get("payment_method"):
         owner = objects.get("payment_method", method)["customer"]
         if owner is None or owner != params.get("customer"):
@@ -177,12 +82,15 @@ def create_intent(objects: Objects, origin: str, params: Object) -> Object:
 
 def confirm_intent(objects: Objects, origin: str, intent: Object) -> Object:
     _expect(intent, "requires_confirmation")
-    number = objects.get("payment_method", intent["payment_method"])["_number"]
-    if number in (_DECLINED, _NEEDS_AUTHENTICATION):
-        code = "card_declined" if number == _DECLINED else "authentication_required"
-        error = _decline(objects, intent, code)
+    method = objects.get("payment_method", intent["payment_method"])
+    if method["customer"] is None:
+        raise Refusal("That payment method has been detached, and may not be used again")
+    number = method["_number"]
+    if number in (DECLINED, NEEDS_AUTHENTICATION):
+        code = "card_declined" if number == DECLINED else "authentication_required"
+        error = decline(objects, intent, code)
         raise Refusal(error["message"], 402, type="card_error", code=code, payment_intent=intent)
-    return _succeed(objects, origin, intent)
+    return succeed(objects, origin, intent)
 
 
 def cancel_intent(objects: Objects, intent: Object) -> Object:
@@ -193,7 +101,7 @@ def cancel_intent(objects: Objects, intent: Object) -> Object:
 
 
 def start_declining(objects: Objects, method: Object) -> Object:
-    return objects.put(method | {"_number": _DECLINED})
+    return objects.put(method | {"_number": DECLINED})
 
 
 def _expect(intent: Object, *statuses: str) -> None:
@@ -204,7 +112,7 @@ def _expect(intent: Object, *statuses: str) -> None:
         )
 
 
-def _decline(objects: Objects, intent: Object, code: str) -> Object:
+def decline(objects: Objects, intent: Object, code: str) -> Object:
     message = {
         "card_declined": "Your card was declined.",
         "authentication_required": "Your bank asks you to authenticate this payment.",
@@ -220,7 +128,7 @@ def _decline(objects: Objects, intent: Object, code: str) -> Object:
     return error
 
 
-def _succeed(objects: Objects, origin: str, intent: Object) -> Object:
+def succeed(objects: Objects, origin: str, intent: Object) -> Object:
     card = objects.get("payment_method", intent["payment_method"])["card"]
     charge = shapes.make(
         stripe.Charge,

@@ -7,10 +7,10 @@ from contextlib import suppress
 
 import psycopg
 from flask import Flask, Response
-from waitress.server import create_server
 from werkzeug.exceptions import HTTPException
+from werkzeug.serving import make_server
 
-from sandbox import api, billing, controls, pages
+from sandbox import api, controls, customers, pages
 from sandbox.store import Refusal, Store
 from sandbox.webhooks import Courier
 
@@ -60,16 +60,22 @@ class StandIn:
             if endpoint:
                 objects.put({"id": "listener", "object": "listener", "port": port})
             if not objects.list("promotion_code", {"code": TRIAL_CODE}):
-                coupon = billing.create_coupon(
+                coupon = customers.create_coupon(
                     objects, {"amount_off": 500, "currency": currency.lower()}
                 )
                 promotion = {"type": "coupon", "coupon": coupon["id"]}
-                billing.create_promotion_code(objects, {"code": TRIAL_CODE, "promotion": promotion})
+                customers.create_promotion_code(
+                    objects, {"code": TRIAL_CODE, "promotion": promotion}
+                )
             self.url = f"http://127.0.0.1:{port}"
-            logging.getLogger("waitress.queue").setLevel(logging.ERROR)
+            logging.getLogger("werkzeug").setLevel(logging.WARNING)
             app = create_app(self._store, self.courier)
-            self._server = create_server(app, sockets=[listener], threads=12)
-        threading.Thread(target=self._server.run, name="stand-in", daemon=True).start()
+            listener.listen(128)
+            with listener:
+                self._server = make_server("127.0.0.1", port, app, True, fd=listener.fileno())
+        threading.Thread(
+            target=self._server.serve_forever, args=[0.05], name="stand-in", daemon=True
+        ).start()
         threading.Thread(target=self._retry_webhooks, name="webhooks", daemon=True).start()
 
     def _retry_webhooks(self) -> None:
@@ -78,6 +84,6 @@ class StandIn:
                 self.courier.deliver()
 
     def stop(self) -> None:
-        """Stop using the database. The threads end with the process."""
         self._stopping.set()
+        self._server.shutdown()
         self._store.close()

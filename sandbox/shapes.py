@@ -41,6 +41,10 @@ def make(kind: Any, prefix: str, **fields: Any) -> Object:
     return blank | {k: v for k, v in common.items() if k in blank} | fields
 
 
+def pick(fields: Object, *names: str) -> Object:
+    return {name: fields[name] for name in names if name in fields}
+
+
 def read_params(form: MultiDict[str, str], definition: type) -> Object:
     """Stripe's bracketed form encoding, typed and checked against an SDK definition."""
     tree: Object = {}

@@ -4,30 +4,16 @@ import json
 import random
 import threading
 
-import requests
+import httpx2
 import stripe
 
 from sandbox import shapes
+from sandbox.settings import controls
 from sandbox.store import Object, Objects, Store, new_id, now
 
 _RETRY_SECONDS = (5, 15, 60, 300)
-# A delivery calls back into the stand-in, so some of its threads must always stay free.
+# A delivery takes one of the portal's threads, which may be waiting on the stand-in in turn.
 _MAX_DELIVERING = 6
-
-DEFAULT_CONTROLS: Object = {
-    "id": "controls",
-    "object": "controls",
-    "duplicate": 0.0,
-    "drop": 0.0,
-    "shuffle": False,
-    "hold": False,
-    "seed": 0,
-    "failures": [],
-}
-
-
-def controls(objects: Objects) -> Object:
-    return objects.find("controls", "controls") or dict(DEFAULT_CONTROLS)
 
 
 def emit(objects: Objects, kind: str, about: Object) -> None:
@@ -56,6 +42,8 @@ class Courier:
     def __init__(self, store: Store, endpoint: str | None, secret: str) -> None:
         self._store, self.endpoint, self._secret = store, endpoint, secret
         self._slots = threading.Semaphore(_MAX_DELIVERING)
+        # A new connection each time, since `serve` may have restarted.
+        self._client = httpx2.Client(trust_env=False, timeout=20, headers={"Connection": "close"})
         self._random: dict[int, random.Random] = {}
 
     def deliver_soon(self, delivery_ids: list[str]) -> None:
@@ -108,11 +96,7 @@ class Courier:
             ),
         }
         try:
-            with requests.Session() as session:
-                session.trust_env = False
-                reply = session.post(
-                    endpoint, body, headers=headers, timeout=20, allow_redirects=False
-                )
-        except requests.RequestException:
+            reply = self._client.post(endpoint, content=body, headers=headers)
+        except httpx2.HTTPError:
             return False
         return 200 <= reply.status_code < 300

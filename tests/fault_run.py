@@ -15,7 +15,7 @@ from psycopg.conninfo import conninfo_to_dict
 
 from engine.core.periods import DAY, month_of, previous_month, utcnow
 from engine.errors import Unavailable
-from engine.invoicing import invoices
+from engine.invoicing import closing
 from engine.payments import stripe_events
 from tests.harness import event, eventually, hold, kill_postgres, turn, usd
 
@@ -262,6 +262,6 @@ class FaultRun:
             with suppress(Unavailable, requests.RequestException):
                 self.site.pay(self.site.start_topup(chance.choice(self._tenants), "5").checkout_url)
                 month = chance.choice([last, previous_month(last)])
-                invoices.close(
+                closing.close(
                     self.site.runtime.payments, chance.choice(self._tenants[-2:]), month, utcnow()
                 )

@@ -6,13 +6,13 @@ from datetime import timedelta
 
 from flask import request
 from flask_wtf.csrf import generate_csrf
-from waitress.server import create_server
+from werkzeug.serving import make_server
 
 from engine.audit.reconcile import reconcile
 from engine.billing import Billing
 from engine.core.periods import DAY, month_of, previous_month, utcnow
+from engine.invoicing import closing
 from engine.invoicing import collection as invoicing
-from engine.invoicing import invoices
 from engine.pricing import changes
 from engine.tenants import tenants
 from portal.accounts import keys, links
@@ -61,7 +61,7 @@ def furnish(site, long=False):
         tenants.set_postpaid(tx, tenant, True)
     for month, event_id in [(previous_month(last), "on-time"), (last, "straggler")]:
         site.billing.debit([event(tenant, 101, event_id, event_type=meter, occurred_at=long_ago)])
-        invoice = invoices.close(site.runtime.payments, tenant, month, utcnow())
+        invoice = closing.close(site.runtime.payments, tenant, month, utcnow())[-1]
     with site.staff() as tx:
         tenants.set_postpaid(tx, tenant, False)
     invoicing.send_due(site.stripe_account)
@@ -112,10 +112,11 @@ def with_planted_edit(site, tenant):
             response.set_data(response.get_data(as_text=True).replace("</main>", f"{form}</main>"))
         return response
 
-    server = create_server(app, host="127.0.0.1", port=0)
-    threading.Thread(target=server.run, daemon=True).start()
+    server = make_server("127.0.0.1", 0, app, threaded=True)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
     [(before,)] = site.sql("SELECT balance FROM wallets WHERE tenant = %s", [tenant.key])
     try:
-        yield app, f"http://127.0.0.1:{server.effective_port}"
+        yield app, f"http://127.0.0.1:{server.port}"
     finally:
+        server.shutdown()
         site.tamper("UPDATE wallets SET balance = %s WHERE tenant = %s", [before, tenant.key])

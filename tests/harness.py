@@ -31,8 +31,9 @@ from engine.admin import citus, schema
 from engine.audit.verify import verify
 from engine.core.periods import utcnow
 from engine.money import format_amount, parse_amount
-from engine.payments import checkout, settlement
+from engine.payments import purchases, settlement
 from engine.pricing import catalogue, changes
+from engine.stripe_api import customers
 from engine.tenants import tenants, wallets
 from portal import settings
 from portal.accounts import keys, users
@@ -410,7 +411,11 @@ class Site:
 
     def start_topup(self, tenant, amount, **options):
         back = f"{self.runtime.settings.listen_url}/checkout/{{}}/return".format
-        return checkout.start(self.stripe_account, tenant, usd(amount), back, **options)
+        purchase = purchases.Purchase(usd(amount), **options)
+        return purchases.start(self.stripe_account, tenant, purchase, back)[0]
+
+    def customer(self, tenant):
+        return customers.ensure(self.stripe_account, tenant)
 
     def pay(self, checkout_url, card=CARD):
         return requests.post(checkout_url, {"card_number": card}, allow_redirects=False, timeout=60)

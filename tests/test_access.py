@@ -19,7 +19,7 @@ ALLOWED = {
     for roles, endpoints in [
         (
             ANYONE,
-            """static service.live service.ready service.typeface
+            """static service.ready service.typeface
             service.prometheus service.brand_css service.logo
             reference.source reference.page stripe.webhook stripe.returned auth.login auth.sign_in
             auth.code auth.check_code auth.logout auth.portal_link auth.forgot auth.send_reset
@@ -30,13 +30,15 @@ ALLOWED = {
             """auth.home account.page account.change_password account.enable_two_step
             account.disable_two_step overview.page history.usage_list history.usage_csv
             history.usage_detail history.ledger_list history.ledger_csv history.ledger_detail
-            documents.invoice_list documents.invoice_detail documents.statement_list
+            documents.invoice_list documents.invoice_detail documents.pay_invoice
+            documents.statement_list
             documents.statement documents.statement_pdf topups.page topups.detail topups.receipt
             limits.page team.page""",
         ),
         (
             {"owner"},
-            """topups.start topups.enable_auto topups.disable_auto limits.set_alerts
+            """topups.start topups.enable_auto topups.disable_auto topups.remove_card
+            topups.manage_plan topups.address topups.set_address limits.set_alerts
             team.create_key team.revoke_key""",
         ),
         (

@@ -230,7 +230,7 @@ def test_one_search_box_finds_every_kind_of_id(site):
             (text, f"/staff/tenants/{tenant.id}")
             for text in (tenant.id.upper(), "üNIQUE widgets 100%", f" {email.upper()}")
         ),
-        (site.stripe_account.customer(tenant), f"/staff/tenants/{tenant.id}"),
+        (site.customer(tenant), f"/staff/tenants/{tenant.id}"),
         *((text, f"/usage/{receipt['usage_id']}") for text in (event_id, receipt["usage_id"])),
         (receipt["ledger_entry_id"], f"/ledger/{receipt['ledger_entry_id']}"),
         *(

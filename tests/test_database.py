@@ -17,7 +17,7 @@ from engine.admin import schema
 from engine.core.models.base import Base
 from engine.core.periods import month_of, previous_month, utcnow
 from engine.core.plain_sql import Model
-from engine.invoicing import invoices
+from engine.invoicing import closing
 from portal import app
 from tests.harness import CITUS_URL, event, turn
 
@@ -281,7 +281,7 @@ def test_verify_names_the_first_row_that_a_superuser_altered(new_site):
         expected[tenant.id] = complaint
     postpaid = site.tenant(postpaid=True)
     site.billing.debit([event(postpaid)])
-    invoices.close(
+    closing.close(
         site.runtime.payments, postpaid, previous_month(month_of(utcnow().date())), utcnow()
     )
 

@@ -16,7 +16,7 @@ from standardwebhooks import Webhook, WebhookVerificationError
 
 from engine.core.periods import DAY, month_of, previous_month, utcnow
 from engine.errors import Misconfigured
-from engine.invoicing import invoices
+from engine.invoicing import closing
 from portal import settings
 from portal.notifications import delivery, endpoints, outbox, webhooks
 from portal.notifications.models import Message
@@ -90,7 +90,7 @@ def test_two_workers_deliver_a_signed_alert_once_and_retry_it(new_site, receiver
         secret = re.search(r"whsec_[^<]+", operator.submit("/staff/webhooks", url=url).text)[0]
         last = previous_month(month_of((utcnow() - DAY).date()))
         site.billing.debit([event(tenant, 250, occurred_at=utcnow() - 70 * DAY)])
-        invoices.close(site.runtime.payments, tenant, last, utcnow())
+        closing.close(site.runtime.payments, tenant, last, utcnow())
         eventually(lambda: site.sql("SELECT count(*) FROM outbox WHERE status = 'sent'") == [(2,)])
     finally:
         second.terminate()

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from fractions import Fraction
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -18,7 +19,7 @@ from hypothesis.stateful import (
 
 from engine.billing import Billing
 from engine.errors import Conflict
-from engine.invoicing import invoices
+from engine.invoicing import closing
 from engine.outcomes import Billed, Duplicate, Held, Refused, Taken
 from engine.payments import settlement
 from engine.reporting import usage
@@ -98,9 +99,16 @@ class Model:
             self.report(name, work, month, now)
 
     def close(self, month):
+        """An invoice for each open month with usage. Stragglers go on the first, or on their own.
+        The tenants did not exist in these months, so none is empty."""
+        if month <= self.closed:
+            return []
+        ended = {when for when, _ in self.uninvoiced if when <= month}
+        months = sorted(when for when in ended if when > self.closed)
+        return [self.issue(each) for each in months or ([month] if ended else [])]
+
+    def issue(self, month):
         total = sum(charge for when, charge in self.uninvoiced if when <= month)
-        if month <= self.closed or not (total or self.postpaid):
-            return None
         self.uninvoiced = [each for each in self.uninvoiced if each[0] > month]
         due = (total + self.carry) // CENT * CENT
         due = due if due >= 50 * CENT else 0
@@ -195,6 +203,11 @@ def test_the_engine_follows_the_model(new_site):
 
         @rule(which=_which, cents=st.sampled_from([50, 130]))
         def top_up(self, which, cents):
+            model = self.models[which]
+            if model.postpaid and model.balance >= 0:
+                with pytest.raises(Conflict, match="invoiced monthly"):
+                    site.start_topup(self.tenants[which], "1")
+                return
             self.payments.append(
                 [which, site.top_up(self.tenants[which], f"{cents / 100:.2f}"), cents]
             )
@@ -215,11 +228,10 @@ def test_the_engine_follows_the_model(new_site):
         @rule(days_back=st.sampled_from([31, 62]))
         def close(self, days_back):
             month = (self.now - timedelta(days=days_back)).date().replace(day=1)
-            invoice = invoices.close(site.runtime.payments, self.tenants[1], month, self.now)
-            assert (invoice and (invoice.total, invoice.amount_due)) == self.models[1].close(
-                (month.year, month.month)
-            )
-            seen.update(["invoice"] if invoice and invoice.total else [])
+            issued = closing.close(site.runtime.payments, self.tenants[1], month, self.now)
+            expected = self.models[1].close((month.year, month.month))
+            assert [(invoice.total, invoice.amount_due) for invoice in issued] == expected
+            seen.update(["invoice"] if issued else [])
 
         @rule()
         def switch_billing(self):

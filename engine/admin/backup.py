@@ -28,6 +28,7 @@ def _tables(tx: Tx) -> dict[str, str]:
                FROM pg_class c JOIN pg_attribute a ON a.attrelid = c.oid
                WHERE c.relnamespace = 'public'::regnamespace AND c.relkind = 'r'
                  AND c.relname <> 'alembic_version' AND a.attnum > 0 AND NOT a.attisdropped
+                 AND a.attgenerated = ''
                  AND NOT EXISTS (SELECT FROM pg_depend WHERE objid = c.oid AND deptype = 'e')
                GROUP BY c.relname"""
         )

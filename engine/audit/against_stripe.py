@@ -5,32 +5,26 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from msgspec import Struct
+from sqlalchemy import func, select
 
 from engine.core import ids
-from engine.core.database import Tx
-from engine.core.plain_sql import columns
-from engine.invoicing import collection as invoicing
-from engine.invoicing.invoices import Collection
+from engine.core.models.books import Entry
+from engine.core.models.deployment import DeploymentStamp
+from engine.core.models.invoices import Collection, Invoice
+from engine.core.models.payments import StripeCustomer, Topup
+from engine.core.models.tenants import Wallet
+from engine.core.periods import DAY, utcnow
+from engine.invoicing import collection
 from engine.money import Nanos, format_amount
-from engine.payments import state
-from engine.payments.topups import Topup
-from engine.stripe_api.account import (
-    INVOICE_TAG,
-    TOPUP_TAG,
-    Object,
-    StripeAccount,
-    calling_stripe,
-    every,
-    since,
-    tagged,
-)
+from engine.payments import plans, readings
+from engine.stripe_api import stripe_invoices
+from engine.stripe_api.account import StripeAccount
+from engine.stripe_api.objects import INVOICE_TAG, TOPUP_TAG, tagged
+from engine.stripe_api.records import AllRecords, reversals
 
 _SECONDS_FOR_WEBHOOKS = 1
-_FIELDS = (
-    "id", "status", "metadata", "livemode", "currency", "mode", "payment_status", "payment_intent",
-    "amount", "amount_received", "amount_subtotal", "amount_total", "total_details",
-    "balance_transactions", "subtotal", "attempt_count",
-)  # fmt: skip
+# A Price's metadata can change, so it says what an invoice was worth only for a while.
+_PLANS_CHECKED_FOR = 30 * DAY
 
 
 class Drift(Struct):
@@ -49,98 +43,106 @@ class Drift(Struct):
 
 
 def compare_with_stripe(account: StripeAccount) -> list[Drift]:
-    """Stripe's lists and our rows cannot come from one moment. So a difference counts only if a
-    second comparison, made afresh, finds it too."""
-    if not (first := _compare(account)):
-        return []
-    time.sleep(_SECONDS_FOR_WEBHOOKS)
-    return [drift for drift in _compare(account) if drift in first]
+    """Raises a `Problem` if Stripe cannot be read, so that no caller takes that for agreement.
+
+    Stripe's lists and our rows cannot come from one moment. So a difference counts only if a
+    second comparison, made afresh, finds it too.
+    """
+    with account.calling():
+        if not (first := _compare(account)):
+            return []
+        time.sleep(_SECONDS_FOR_WEBHOOKS)
+        return [drift for drift in _compare(account) if drift in first]
 
 
 def _compare(account: StripeAccount) -> list[Drift]:
     with account.database.transaction(read_only=True) as tx:
-        created = since(tx.plain.value("SELECT created_at FROM deployment"))
-
-    def listed(service: object) -> Iterator[Object]:
-        for item in every(service, created=created):
-            yield {name: item[name] for name in _FIELDS if name in item}
-
-    api = account.api
-    with calling_stripe():
-        sessions = {s["id"]: s for s in listed(api.checkout.sessions) if tagged(s, TOPUP_TAG)}
-        intents = {i["id"]: i for i in listed(api.payment_intents) if tagged(i, TOPUP_TAG)}
-        reversals: dict[tuple[str, str], list[Object]] = defaultdict(list)
-        for kind in ("refunds", "disputes"):
-            for item in listed(getattr(api, kind)):
-                if item["payment_intent"] in intents:
-                    reversals[kind, item["payment_intent"]].append(item)
-        bills = [i for i in listed(api.invoices) if tagged(i, INVOICE_TAG)]
+        began = tx.scalars(select(DeploymentStamp.created_at)).one()
+    records = AllRecords(account, began)
+    sums = select(Entry.topup_id, func.sum(Entry.amount)).where(Entry.topup_id.is_not(None))
     with account.database.transaction(read_only=True, snapshot=True) as tx:
-        known = set(tx.plain.column("SELECT tenant FROM wallets"))
-        found = [
-            *_payments(account, tx, sessions, intents, reversals),
-            *_invoices(account, tx, bills),
-        ]
+        known = set(tx.scalars(select(Wallet.tenant_key)))
+        topups = list(tx.scalars(select(Topup)))
+        credited = {str(key): total for key, total in tx.execute(sums.group_by(Entry.topup_id))}
+        customers = list(tx.scalars(select(StripeCustomer)))
+        sent = [(i, c) for i, c in tx.execute(select(Invoice, Collection).join(Collection))]
+    found = [
+        *_topups(records, topups, credited),
+        *_lost_topups(records, {topup.id for topup in topups}),
+        *_lost_plans(records, topups, customers),
+        *_invoices(records, sent),
+    ]
     # Another deployment may share the Stripe account.
     return [drift for drift in found if drift.key in known]
 
 
-def _payments(
-    account: StripeAccount,
-    tx: Tx,
-    sessions: dict[str, Object],
-    intents: dict[str, Object],
-    reversals: dict[tuple[str, str], list[Object]],
-) -> Iterator[Drift]:
-    topups = {topup.id: topup for topup in tx.plain.select(Topup, "")}
-    credited = dict(
-        tx.plain.tuples(
-            "SELECT topup_id, sum(amount) FROM ledger_entries WHERE topup_id IS NOT NULL GROUP BY 1"
-        )
-    )
-    for topup in topups.values():
-        session = sessions.get(topup.session or "")
-        intent_id = (session["payment_intent"] if session else topup.payment_intent) or ""
-        refunds, disputes = reversals["refunds", intent_id], reversals["disputes", intent_id]
-        theirs = state.judge(account, topup, session, intents.get(intent_id), refunds, disputes)
-        taken = theirs.payment is not None or theirs.status == "mismatch"
-        worth = topup.amount - theirs.refunded - theirs.disputed if taken else 0
+def _topups(records: AllRecords, topups: list[Topup], credited: dict[str, int]) -> Iterator[Drift]:
+    for topup in topups:
+        theirs = readings.read(records, topup)
+        back, taken = theirs.taken_back, theirs.payment or theirs.status == "mismatch"
+        worth = topup.amount - back.refunded - back.disputed if taken else 0
         if off := credited.get(topup.id, 0) - worth:
-            yield Drift(topup.tenant, "payment", f"top-up {topup.id}", "Stripe", off)
-
-    for intent in intents.values():
-        topup_id = tagged(intent, TOPUP_TAG) or ""
-        if topup_id not in topups and (parts := ids.split(topup_id)):
-            refunded = sum(r["amount"] for r in reversals["refunds", intent["id"]])
-            if off := (refunded - intent["amount_received"]) * account.currency.minor:
-                yield Drift(parts[1], "payment", f"the missing top-up {topup_id}", "Stripe", off)
+            yield Drift(topup.tenant_key, "payment", f"top-up {topup.id}", "Stripe", off)
 
 
-def _invoices(account: StripeAccount, tx: Tx, bills: list[Object]) -> Iterator[Drift]:
-    by_invoice: dict[str, list[Object]] = defaultdict(list)
-    for bill in bills:
-        if bill["status"] != "draft":
-            by_invoice[tagged(bill, INVOICE_TAG) or ""].append(bill)
+def _lost_topups(records: AllRecords, ours: set[str]) -> Iterator[Drift]:
+    """Payments for top-ups that we no longer have, as after restoring an old backup."""
+    minor = records.account.currency.minor
+    for theirs in (*records.intents.values(), *records.invoices.values()):
+        topup_id = tagged(theirs, TOPUP_TAG) or ""
+        if topup_id in ours or (parts := ids.split(topup_id)) is None:
+            continue
+        if "amount_received" in theirs:
+            worth = theirs["amount_received"] * minor - reversals(records, [theirs["id"]]).refunded
+        elif theirs["status"] == "paid" and (paid := stripe_invoices.read(records, theirs["id"])):
+            worth = paid.subtotal - paid.credited - paid.reversals.refunded
+        else:
+            continue
+        if worth > 0:
+            yield Drift(parts[1], "payment", f"the missing top-up {topup_id}", "Stripe", -worth)
 
-    def total(theirs: list[Object]) -> Nanos:
-        return int(sum(bill["subtotal"] for bill in theirs) * account.currency.minor)
 
-    for *fields, amount_due in tx.plain.tuples(
-        f"""SELECT {columns(Collection, "c")}, i.amount_due
-            FROM invoice_collections c JOIN invoices i USING (tenant, period)"""
-    ):
-        ours = Collection(*fields)
-        invoice_id = ids.invoice(ours.tenant, ours.period)
-        theirs = by_invoice.pop(invoice_id, [])
-        if ours.next_attempt_at is not None:
-            continue  # Still in the outbox, where staff can see it.
-        if off := amount_due - total(theirs):
-            yield Drift(ours.tenant, "stripe invoice", f"invoice {invoice_id}", "Stripe", off)
-        elif invoicing.status_of(theirs[0]) != ours.status:
-            what = f"invoice {invoice_id}, {ours.status} here,"
-            other = f"Stripe, where it is {theirs[0]['status']},"
-            yield Drift(ours.tenant, "stripe invoice", what, other, amount_due)
-    for invoice_id, theirs in by_invoice.items():
+def _lost_plans(
+    records: AllRecords, topups: list[Topup], customers: list[StripeCustomer]
+) -> Iterator[Drift]:
+    credited = {topup.stripe_invoice for topup in topups}
+    by_id = {customer.stripe_id: customer for customer in customers if customer.stripe_id}
+    recently = (utcnow() - _PLANS_CHECKED_FOR).timestamp()
+    for invoice in records.invoices.values():
+        customer = by_id.get(invoice["customer"])
+        if not customer or invoice["id"] in credited or not plans.counts_for(invoice, customer):
+            continue
+        if invoice["status_transitions"]["paid_at"] < recently:
+            continue
+        if grant := plans.grant_of(records.account, invoice["id"]):
+            what = f"the missing credit for the plan's invoice {invoice['id']}"
+            yield Drift(customer.tenant_key, "payment", what, "Stripe", -grant.credit)
+
+
+def _invoices(records: AllRecords, ours: list[tuple[Invoice, Collection]]) -> Iterator[Drift]:
+    minor = records.account.currency.minor
+    issued: dict[str, dict[str, Nanos]] = defaultdict(dict)
+    for theirs in records.invoices.values():
+        if theirs["status"] not in ("draft", "void") and (tag := tagged(theirs, INVOICE_TAG)):
+            issued[tag][theirs["id"]] = theirs["subtotal"] * minor
+
+    for invoice, sent in ours:
+        others = issued.pop(invoice.id, {})
+        if sent.next_attempt_at is not None:
+            continue  # Still to be sent, where staff can see it.
+        key, what = invoice.tenant_key, f"invoice {invoice.id}"
+        current = stripe_invoices.read(records, sent.stripe_id) if sent.stripe_id else None
+        if current is None:
+            yield Drift(key, "stripe invoice", what, "Stripe", invoice.amount_due)
+            continue
+        others.pop(current.id, None)
+        expected = invoice.amount_due if sent.subtotal is None else sent.subtotal
+        if off := expected - current.subtotal - sum(others.values()):
+            yield Drift(key, "stripe invoice", what, "Stripe", off)
+        elif stale := [n for n, v in collection.figures(current).items() if getattr(sent, n) != v]:
+            what += f" ({', '.join(stale)})"
+            yield Drift(key, "stripe invoice", what, "Stripe", invoice.amount_due)
+    for invoice_id, others in issued.items():
         if parts := ids.split(invoice_id):
             what = f"the missing invoice {invoice_id}"
-            yield Drift(parts[1], "stripe invoice", what, "Stripe", -total(theirs))
+            yield Drift(parts[1], "stripe invoice", what, "Stripe", -sum(others.values()))

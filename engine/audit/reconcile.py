@@ -11,7 +11,7 @@ from engine.core.database import Database, Tx
 from engine.core.models.tenants import Tenant
 from engine.core.periods import next_month
 from engine.core.plain_sql import as_json
-from engine.invoicing import invoices
+from engine.invoicing import closing, invoices
 from engine.money import Nanos, format_amount
 from engine.reporting import rollups
 from engine.reporting.rollups import GRAIN, Span
@@ -140,7 +140,7 @@ def _invoices(tx: Tx, tenants: dict[int, Tenant]) -> Iterator[Drift]:
     ):
         previous = None
         for invoice in invoices.of_tenant(tx, key):
-            lines = invoices.claimed(tx, tenants[key], previous, invoice.period, invoice.cutoff)
+            lines = closing.claimed(tx, tenants[key], previous, invoice.period, invoice.cutoff)
             off = invoice.total - sum(line.amount for line in lines)
             if off or lines != invoice.read_lines():
                 yield Drift(key, "invoice", f"invoice {invoice.id}", "its events", off)

@@ -21,7 +21,7 @@ _OBSTACLES = f"""
     SELECT 'billed', u.tenant, u.event_id FROM {by_event_id("usage_events", "tenant, event_id")} u
     UNION ALL
     SELECT 'overdue', tenant, '' FROM invoice_collections
-    WHERE tenant = ANY (%(tenants)s::int[]) AND status <> 'paid' AND due_at < %(now)s
+    WHERE tenant = ANY (%(tenants)s::int[]) AND overdue_from < %(now)s
     UNION ALL
     SELECT DISTINCT 'budgeted', tenant, '' FROM budgets WHERE tenant = ANY (%(tenants)s::int[])"""
 

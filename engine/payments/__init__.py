@@ -1,1 +1,1 @@
-"""Stripe: top-ups, their reversals, and the collection of invoices."""
+"""Top-ups: the ways of paying one, and the one settlement that credits and reverses them."""

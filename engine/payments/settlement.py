@@ -1,119 +1,151 @@
-"""Bringing a wallet into line with Stripe. Webhooks, returns and sweeps all come here."""
+"""Bringing a wallet into line with Stripe. Every way of paying, and every webhook, return and
+sweep, ends here."""
+
+import logging
+from dataclasses import asdict
+
+from sqlalchemy import func, update
 
 from engine.core.database import Tx
+from engine.core.models.payments import AutoTopup, Payment, StripeCustomer, Topup
 from engine.errors import Unavailable
 from engine.money import format_amount
-from engine.payments import state as states
-from engine.payments import topups as topup_rows
-from engine.payments.state import State
-from engine.payments.topups import Topup
+from engine.payments import readings, topups
+from engine.payments.readings import Reading
 from engine.stripe_api.account import StripeAccount
-from engine.tenants import alerts, tenants
+from engine.stripe_api.objects import Object
+from engine.stripe_api.records import Records, Reversals
+from engine.tenants import alerts, wallets
 
 _MAX_READS = 8
+
+log = logging.getLogger(__name__)
 
 
 def settle(account: StripeAccount, topup_id: str) -> Topup | None:
     """Read the payment's present state and post the difference. None if it is not ours."""
     for _ in range(_MAX_READS):
         with account.database.transaction(read_only=True) as tx:
-            before = topup_rows.find(tx, topup_id)
+            before = topups.find(tx, topup_id)
         if before is None:
             return None
-        state = states.fetch(account, before)
+        with account.calling():
+            reading = readings.read(Records(account), before)
 
         with account.database.transaction(by_key=True) as tx:
-            tx.plain.run("SELECT FROM wallets WHERE tenant = %s FOR UPDATE", [before.tenant])
-            topup = topup_rows.get(tx, before.tenant, topup_id)
+            wallets.lock(tx, before.tenant_key)
+            topup = topups.get(tx, before.tenant_key, topup_id)
             # If someone wrote while we read Stripe, theirs may be the later reading.
-            if topup.version == before.version or agrees(topup, state):
-                _apply(account, tx, topup, state)
-                return topup_rows.get(tx, topup.tenant, topup_id)
+            if topup.version != before.version and not _agrees(topup, reading):
+                continue
+            kept = topup.kept
+            _apply(account, tx, topup, reading)
+            topup = topups.get(tx, before.tenant_key, topup_id)
+        if topup.kept > kept:
+            _after_credit(account, topup)
+        return topup
     raise Unavailable("the payment kept changing while it was read")
 
 
-def fail_unstarted(account: StripeAccount, topup: Topup, reason: str) -> None:
-    """Give up on a top-up for which Stripe holds nothing that could be paid."""
+def _after_credit(account: StripeAccount, topup: Topup) -> None:
+    """The credit stands whatever happens here. The worker collects what this leaves."""
+    try:
+        account.after_credit(topup.tenant_key)
+    except Exception:
+        log.exception("unpaid turns were not collected after %s", topup.id)
+
+
+def give_up(account: StripeAccount, topup: Topup, status: str, reason: str) -> None:
+    """End a top-up for which Stripe holds nothing that could be paid."""
     with account.database.transaction() as tx:
-        if (
-            tx.plain.run(
-                """UPDATE topups SET status = 'failed', problem = %s, version = version + 1
-               WHERE tenant = %s AND id = %s AND status = 'open'
-                 AND session IS NULL AND payment_intent IS NULL""",
-                [reason, topup.tenant, topup.id],
-            )
-            and topup.automatic
-        ):
-            _failed(account, tx, topup, reason)
+        wallets.lock(tx, topup.tenant_key)
+        current = topups.get(tx, topup.tenant_key, topup.id)
+        if current.status == "open" and not current.at_stripe:
+            current.status, current.problem = status, reason
+            current.version += 1
+            if current.automatic and status == "failed":
+                announce_failure(account, tx, current, reason)
 
 
-def agrees(topup: Topup, state: State) -> bool:
-    ours = topup.status, topup.refunded, topup.disputed
-    return ours == (state.status, state.refunded, state.disputed)
+def _agrees(topup: Topup, reading: Reading) -> bool:
+    ours = Reversals(topup.refunded, topup.disputed, topup.dispute_open)
+    return (topup.status, ours) == (reading.status, reading.taken_back)
 
 
-def _apply(account: StripeAccount, tx: Tx, topup: Topup, state: State) -> None:
-    key, intent = [topup.tenant, topup.id], state.intent or {}
-    charge = intent.get("latest_charge") or {}
-    tx.plain.run(
-        """UPDATE topups SET
-               status = CASE WHEN status = 'paid' THEN status ELSE %s END, problem = %s,
-               payment_intent = coalesce(%s, payment_intent), charge = coalesce(%s, charge),
-               receipt_url = coalesce(%s, receipt_url), version = version + 1, checked_at = now()
-           WHERE tenant = %s AND id = %s""",
-        [
-            state.status,
-            state.problem,
-            intent.get("id"),
-            charge.get("id"),
-            charge.get("receipt_url"),
-            *key,
-        ],
-    )
-    if agrees(topup, state):
+def _apply(account: StripeAccount, tx: Tx, topup: Topup, reading: Reading) -> None:
+    changed, back = not _agrees(topup, reading), reading.taken_back
+    _note_references(topup, reading)
+    topup.version, topup.checked_at, topup.unconfirmed = topup.version + 1, func.now(), False
+    topup.problem = reading.problem
+    if not changed or (topup.status == "paid" and reading.payment is None):
         return
-    if state.status == "failed":
-        _failed(account, tx, topup, state.problem or "The payment failed.")
-    if (payment := state.payment) is None:
+    topup.status, topup.dispute_open = reading.status, back.dispute_open
+    if reading.status == "failed":
+        announce_failure(account, tx, topup, reading.problem or "The payment failed.")
+    elif reading.status == "mismatch":
+        message = f"The payment of top-up {topup.id} was not credited. {reading.problem}"
+        alerts.announce(tx, alerts.NO_TENANT, alerts.STRIPE_REFUSED, topup.id, message)
+    if reading.payment is None:
         return
 
-    if tx.plain.run(
-        """INSERT INTO payments (tenant, topup_id, stripe_id, paid, discount, tax)
-           VALUES (%s, %s, %s, %s, %s, %s) ON CONFLICT (tenant, topup_id) DO NOTHING""",
-        [*key, payment.stripe_id, payment.paid, payment.discount, payment.tax],
-    ) and (topup.save_card and intent.get("payment_method")):
-        card = (charge.get("payment_method_details") or {}).get("card") or {}
-        label = f"{card.get('brand', 'card').title()} ending {card.get('last4', '')}"
-        tx.plain.run(
-            "UPDATE stripe_customers SET payment_method = %s, card_label = %s WHERE tenant = %s",
-            [intent["payment_method"], label, topup.tenant],
-        )
-        tx.plain.run("UPDATE auto_topups SET paused = NULL WHERE tenant = %s", [topup.tenant])
+    if topups.payment(tx, topup) is None:
+        tx.add(Payment(tenant_key=topup.tenant_key, topup_id=topup.id, **asdict(reading.payment)))
+        if topup.save_card and reading.intent:
+            _save_card(tx, topup, reading.intent)
+    if back.refunded + back.disputed > topup.refunded + topup.disputed:
+        # Otherwise giving money back would at once charge the card again.
+        pause_auto_topup(tx, topup.tenant_key, "A payment was refunded or disputed.", topup)
     tx.plain.run(
         "SELECT post_payment(%s::int, %s, %s::bigint, %s::bigint)",
-        [*key, state.refunded, state.disputed],
+        [topup.tenant_key, topup.id, back.refunded, back.disputed],
     )
-    if state.refunded + state.disputed > topup.refunded + topup.disputed:
-        # Otherwise giving money back would at once charge the card again.
-        _pause(tx, topup, "A payment was refunded or disputed.")
-    account.billing.collect_unpaid(tx, tenants.by_key(tx, topup.tenant))
 
 
-def _failed(account: StripeAccount, tx: Tx, topup: Topup, reason: str) -> None:
-    if topup.automatic:
-        _pause(tx, topup, reason)
+def _note_references(topup: Topup, reading: Reading) -> None:
+    if intent := reading.intent:
+        topup.payment_intent = intent["id"]
+        if charge := intent.get("latest_charge"):
+            topup.charge, topup.receipt_url = charge["id"], charge["receipt_url"]
+    if invoice := reading.invoice:
+        topup.stripe_invoice, topup.checkout_url = invoice.id, invoice.source["hosted_invoice_url"]
+
+
+def _save_card(tx: Tx, topup: Topup, intent: Object) -> None:
+    """A paused rule stays paused: only its owner's own choice resumes it."""
+    card = (intent["latest_charge"].get("payment_method_details") or {}).get("card") or {}
+    label = f"{card.get('brand', 'card').title()} ending {card.get('last4', '')}"
+    theirs = update(StripeCustomer).where(
+        StripeCustomer.tenant_key == topup.tenant_key,
+        StripeCustomer.stripe_id == intent["customer"],
+    )
+    tx.execute(theirs.values(payment_method=intent["payment_method"], card_label=label))
+
+
+def announce_failure(account: StripeAccount, tx: Tx, topup: Topup, reason: str) -> None:
+    paused = topup.automatic and _pause(tx, topup.tenant_key, reason)
     what = "An automatic top-up" if topup.automatic else "A top-up"
-    paused = " Auto top-up is paused." if topup.automatic else ""
     alerts.announce(
         tx,
-        topup.tenant,
+        topup.tenant_key,
         alerts.PAYMENT_FAILED,
         topup.id,
-        f"{what} of {account.currency.say(topup.amount)} failed. {reason}{paused}",
+        f"{what} of {account.currency.say(topup.amount)} failed. {reason}"
+        + (" Auto top-up is paused until an owner resumes it." if paused else ""),
         topup_id=topup.id,
         amount=format_amount(topup.amount),
     )
 
 
-def _pause(tx: Tx, topup: Topup, reason: str) -> None:
-    tx.plain.run("UPDATE auto_topups SET paused = %s WHERE tenant = %s", [reason, topup.tenant])
+def pause_auto_topup(tx: Tx, tenant_key: int, reason: str, cause: Topup | None = None) -> None:
+    if _pause(tx, tenant_key, reason):
+        crossing = f"{cause.id} {cause.version}" if cause else reason
+        message = f"{reason} Auto top-up is paused until an owner resumes it."
+        alerts.announce(tx, tenant_key, alerts.AUTO_TOPUP_PAUSED, crossing, message)
+
+
+def _pause(tx: Tx, tenant_key: int, reason: str) -> bool:
+    """False if there is no rule, or it was paused already."""
+    running = update(AutoTopup).where(
+        AutoTopup.tenant_key == tenant_key, AutoTopup.paused.is_(None)
+    )
+    return tx.scalar(running.values(paused=reason).returning(AutoTopup.tenant_key)) is not None

@@ -1,81 +1,56 @@
-"""The top-up row: a payment that we asked for, and what has become of it."""
+"""Finding and listing top-ups."""
 
-from datetime import datetime
+from sqlalchemy import select
 
 from engine.core import ids
 from engine.core.database import Tx
-from engine.core.paging import Page, Window, bad_cursor, page_of
-from engine.core.plain_sql import Model
+from engine.core.models.payments import Payment, Purpose, Topup
+from engine.core.paging import Page, Window, bad_cursor, keyset, page_of
 from engine.errors import NotFound
-from engine.money import Nanos
-
-
-class Topup(Model):
-    """`amount` is the face value; `refunded` and `disputed` are the parts of it now reversed."""
-
-    table = "topups"
-    tenant: int
-    id: str
-    amount: Nanos
-    status: str
-    automatic: bool
-    save_card: bool
-    promotion_code: str | None
-    promotion_id: str | None
-    discount: Nanos
-    session: str | None
-    checkout_url: str | None
-    payment_intent: str | None
-    charge: str | None
-    receipt_url: str | None
-    problem: str | None
-    refunded: Nanos
-    disputed: Nanos
-    attempt: int
-    version: int
-    created_at: datetime
-
-
-class Payment(Model):
-    table = "payments"
-    stripe_id: str
-    paid: Nanos
-    discount: Nanos
-    tax: Nanos
 
 
 def find(tx: Tx, topup_id: str) -> Topup | None:
-    parts = ids.split(topup_id)
-    return (
-        tx.plain.find(Topup, "WHERE tenant = %s AND id = %s", [parts[1], topup_id])
-        if parts
-        else None
-    )
+    if (parts := ids.split(topup_id)) is None:
+        return None
+    return tx.scalar(select(Topup).where(Topup.tenant_key == parts[1], Topup.id == topup_id))
 
 
-def get(tx: Tx, tenant: int, topup_id: str) -> Topup:
+def get(tx: Tx, tenant_key: int, topup_id: str) -> Topup:
     topup = find(tx, topup_id)
-    if topup is None or topup.tenant != tenant:
+    if topup is None or topup.tenant_key != tenant_key:
         raise NotFound("there is no such top-up")
     return topup
 
 
+def by_stripe_id(tx: Tx, stripe_id: str) -> Topup | None:
+    """By the id of its Checkout session, payment intent, charge or invoice."""
+    column = {
+        "cs": Topup.session,
+        "pi": Topup.payment_intent,
+        "ch": Topup.charge,
+        "py": Topup.charge,
+        "in": Topup.stripe_invoice,
+    }.get(stripe_id.partition("_")[0])
+    return None if column is None else tx.scalar(select(Topup).where(column == stripe_id))
+
+
 def payment(tx: Tx, topup: Topup) -> Payment | None:
-    return tx.plain.find(Payment, "WHERE tenant = %s AND topup_id = %s", [topup.tenant, topup.id])
+    return tx.get(Payment, (topup.tenant_key, topup.id))
 
 
-def page(tx: Tx, tenant: int, window: Window) -> Page[Topup]:
-    rest = ""
-    params: list[object] = [tenant]
-    if window.cursor is not None:
-        if (edge := find(tx, window.cursor)) is None or edge.tenant != tenant:
-            raise bad_cursor()
-        rest = f"AND (created_at, id) {window.beyond} (%s, %s)"
-        params += [edge.created_at, edge.id]
-    found = tx.plain.select(
-        Topup,
-        f"""WHERE tenant = %s {rest} ORDER BY created_at {window.order}, id {window.order}
-            LIMIT {window.limit + 1:d}""",
-        params,
+def latest_of_plan(tx: Tx, tenant_key: int) -> Topup | None:
+    plans = select(Topup).where(
+        Topup.tenant_key == tenant_key, Topup.purpose == Purpose.PLAN, Topup.status == "paid"
     )
-    return page_of(found, window, lambda topup: topup.id)
+    return tx.scalar(plans.order_by(Topup.created_at.desc()).limit(1))
+
+
+def page(tx: Tx, tenant_key: int, window: Window) -> Page[Topup]:
+    edge = None
+    if window.cursor is not None:
+        if (last := find(tx, window.cursor)) is None or last.tenant_key != tenant_key:
+            raise bad_cursor()
+        edge = last.created_at, last.id
+    theirs = select(Topup).where(Topup.tenant_key == tenant_key)
+    found = tx.scalars(keyset(theirs, window, (Topup.created_at, Topup.id), edge))
+    return page_of(list(found), window, lambda topup: topup.id)

@@ -9,12 +9,12 @@ import msgspec
 
 from engine.core import ids
 from engine.core.database import Tx
+from engine.core.models.invoices import Invoice, Line
 from engine.core.models.tenants import Tenant
 from engine.core.paging import Page, Window, page_of
 from engine.core.periods import DAY, next_month, start_of
 from engine.core.plain_sql import columns
 from engine.errors import Invalid, NotFound
-from engine.invoicing.invoices import Invoice, Line
 from engine.metering.usage_rows import Usage
 from engine.money import Nanos
 from engine.pricing.cost import Extra

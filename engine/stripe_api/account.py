@@ -1,24 +1,26 @@
-"""The connection to Stripe, and what the payment modules share."""
+"""The connection to Stripe, and what its errors mean to us."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from datetime import datetime, timedelta
-from typing import Any, TypeAlias
+from typing import Any
 
 import stripe
 
-from engine.billing import Billing
+from engine.core import waiting
 from engine.core.database import Database
 from engine.core.deployment import Deployment
-from engine.core.models.tenants import Tenant
-from engine.errors import Invalid, Misconfigured, Unavailable
+from engine.core.periods import utcnow
+from engine.errors import Invalid, Misconfigured, Problem, Unavailable
 from engine.money import Currency
-
-Object: TypeAlias = dict[str, Any]
+from engine.stripe_api.errors import AddressNeeded, CustomerGone, StripeRefused
+from engine.stripe_api.objects import Object
+from engine.tenants import alerts
 
 TIMEOUT_SECONDS = 15
-TOPUP_TAG, INVOICE_TAG, TENANT_TAG = "turnledger_topup", "turnledger_invoice", "turnledger_tenant"
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,35 +34,61 @@ class StripeSettings:
     promotion_codes: tuple[str, ...] = ()
 
     def check(self, deployment: Deployment) -> None:
-        mode = "live" if deployment.live else "test"
-        if not self.api_key.startswith((f"sk_{mode}_", f"rk_{mode}_")):
-            raise Misconfigured(
-                f"this database is stamped {deployment.payments}, so TURNLEDGER_STRIPE_KEY must "
-                f"be a {mode} key (sk_{mode}_… or rk_{mode}_…)"
-            )
+        check_key(self.api_key, deployment, "TURNLEDGER_STRIPE_KEY")
         if not self.webhook_secret.strip():
             raise Misconfigured("set TURNLEDGER_STRIPE_WEBHOOK_SECRET to the endpoint's secret")
         if deployment.sandbox != (self.base_url is not None):
             raise Misconfigured("a sandbox talks to the stand-in, and nothing else does")
 
 
+def check_key(key: str, deployment: Deployment, variable: str) -> None:
+    mode = "live" if deployment.live else "test"
+    if not key.startswith((f"sk_{mode}_", f"rk_{mode}_")):
+        raise Misconfigured(
+            f"this database is stamped {deployment.payments}, so {variable} must "
+            f"be a {mode} key (sk_{mode}_… or rk_{mode}_…)"
+        )
+
+
+class _Transport(stripe.RequestsClient):
+    """While Stripe is slow, only payments wait. A 429 is retried with the SDK's own back-off."""
+
+    def request_with_retries(self, *args: Any, **options: Any) -> Any:
+        with waiting.aside():
+            return super().request_with_retries(*args, **options)
+
+    def request(self, *args: Any, **options: Any) -> Any:
+        body, status, answered = super().request(*args, **options)
+        # The SDK retries when this header says so, and Stripe leaves it off a plain 429.
+        if status == 429:
+            answered = {"stripe-should-retry": "true"} | {k.lower(): v for k, v in answered.items()}
+        return body, status, answered
+
+
 class StripeAccount:
     """The operator's account at Stripe, and the `payments` role that records what it says.
 
-    No call to Stripe is made inside a transaction."""
+    No call to Stripe is made inside a transaction. `after_credit` is given a tenant's key once a
+    credit to its wallet has been committed.
+    """
 
-    def __init__(self, billing: Billing, deployment: Deployment, settings: StripeSettings) -> None:
+    def __init__(
+        self,
+        database: Database,
+        deployment: Deployment,
+        settings: StripeSettings,
+        after_credit: Callable[[int], object],
+    ) -> None:
         settings.check(deployment)
-        self.billing, self.settings = billing, settings
-        self.database: Database = billing.database
+        self.database, self.settings, self.after_credit = database, settings, after_credit
+        self.deployment, self.live = deployment, deployment.live
         self.currency: Currency = deployment.currency
-        self.live = deployment.live
         stripe.enable_telemetry = False
         self.api: Any = stripe.StripeClient(
             settings.api_key,
             base_addresses={"api": settings.base_url} if settings.base_url else {},
             max_network_retries=2,
-            http_client=stripe.RequestsClient(timeout=TIMEOUT_SECONDS),
+            http_client=_Transport(timeout=TIMEOUT_SECONDS),
         ).v1
 
     def verified_event(self, body: bytes, signature: str) -> Object:
@@ -72,81 +100,43 @@ class StripeAccount:
         verified: Object = event.to_dict()
         return verified
 
-    def customer(self, tenant: Tenant) -> str:
-        """The tenant's Stripe customer, made on first need."""
-        key = [tenant.key]
-        with self.database.transaction() as tx:
-            row = tx.plain.row(
-                """INSERT INTO stripe_customers AS c (tenant) VALUES (%s)
-                   ON CONFLICT (tenant) DO UPDATE
-                       SET attempt = c.attempt + (c.stripe_id IS NULL)::int
-                   RETURNING stripe_id, attempt, requested_at""",
-                key,
-            )
-        if row.stripe_id:
-            return str(row.stripe_id)
-        tag = f"{tenant.key:08x}"
-        params: Object = {"name": tenant.name, "metadata": {TENANT_TAG: tag, "tenant": tenant.id}}
-        with calling_stripe():
-            made = once(
-                every(self.api.customers, created=since(row.requested_at)) if row.attempt else (),
-                (TENANT_TAG, tag),
-                row.attempt,
-                self.api.customers.create,
-                params | ({"email": tenant.email} if tenant.email else {}),
-            )
-        with self.database.transaction() as tx:
-            return str(
-                tx.plain.value(
-                    """UPDATE stripe_customers SET stripe_id = coalesce(stripe_id, %s)
-                       WHERE tenant = %s RETURNING stripe_id""",
-                    [made["id"], *key],
-                )
-            )
+    @contextmanager
+    def calling(self) -> Iterator[None]:
+        """Wrap calls to Stripe in this. What only staff can put right is reported to them."""
+        try:
+            yield
+        except stripe.StripeError as error:
+            problem = meaning_of(error)
+            if isinstance(problem, StripeRefused):
+                self.tell_staff(problem.reason)
+            raise problem from error
+
+    def tell_staff(self, reason: str) -> None:
+        """Once a day for each reason."""
+        log.error("%s", reason)
+        crossing = f"{utcnow():%Y-%m-%d} {reason[:100]}"
+        with suppress(Unavailable), self.database.transaction() as tx:
+            alerts.announce(tx, alerts.NO_TENANT, alerts.STRIPE_REFUSED, crossing, reason)
 
 
-@contextmanager
-def calling_stripe() -> Iterator[None]:
-    try:
-        yield
-    except stripe.StripeError as error:
-        # An authentication error quotes part of the key.
-        hidden = isinstance(error, stripe.AuthenticationError)
-        reason = "the API key was refused" if hidden else error.user_message or str(error)
-        raise Unavailable(f"Stripe did not complete the request: {reason[:300]}") from error
+def meaning_of(error: stripe.StripeError) -> Problem:
+    """Tell an outage, which passes, from a refusal, which somebody has to act on."""
+    said = (error.user_message or str(error))[:300]
+    if isinstance(error, stripe.AuthenticationError):
+        # Stripe's own message quotes part of the key.
+        return StripeRefused("Stripe refused the API key.")
+    if isinstance(error, stripe.PermissionError):
+        return StripeRefused(f"The Stripe key lacks a permission. {said}")
+    if not isinstance(error, stripe.InvalidRequestError):
+        return Unavailable(f"Stripe did not complete the request: {said}")
 
-
-def every(service: Any, **params: object) -> Iterator[Object]:
-    """All of a list's pages. Nothing is fetched until it is read."""
-    for item in service.list(params | {"limit": 100}).auto_paging_iter():
-        yield item.to_dict()
-
-
-def since(moment: datetime) -> dict[str, int]:
-    """A `created` filter, with room for a difference between our clock and Stripe's."""
-    return {"gte": int((moment - timedelta(minutes=10)).timestamp())}
-
-
-def tagged(item: Object, tag: str) -> str | None:
-    value: str | None = (item.get("metadata") or {}).get(tag)
-    return value
-
-
-def once(
-    existing: Iterable[Object],
-    tag: tuple[str, str],
-    attempt: int,
-    create: Callable[..., Any],
-    params: Object,
-) -> Object:
-    """Create an object unless one with our tag exists.
-
-    An idempotency key is not enough: Stripe forgets it after a day, and replays a stored 500
-    for it until then. So each attempt looks first, and has a key of its own.
-    """
-    for item in existing:
-        if tagged(item, tag[0]) == tag[1]:
-            return item
-    key = f"turnledger:{create.__qualname__}:{tag[1]}:{attempt}"
-    made: Object = create(params, {"idempotency_key": key}).to_dict()
-    return made
+    code, about = error.code or "", f"{error.param} {said}".lower()
+    if code == "resource_missing" and "customer" in about:
+        return CustomerGone("Stripe has no such customer", "stripe_customer")
+    if code == "customer_tax_location_invalid":
+        return AddressNeeded()
+    if code == "amount_too_small":
+        return Invalid(f"Stripe will not take so small a payment. {said}", "amount")
+    if code.startswith(("promotion_code", "coupon")) or "promotion code" in about:
+        return Invalid(f"that code cannot be used here. {said}", "promotion_code")
+    return StripeRefused(f"Stripe refused a request. {said}")

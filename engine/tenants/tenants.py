@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import cache
 from zoneinfo import available_timezones
 
-from sqlalchemy import exists, select, update
+from sqlalchemy import exists, func, select, update
 from sqlalchemy.dialects.postgresql import insert
 
 from engine.core.database import Tx
@@ -145,4 +145,4 @@ def set_postpaid(tx: Tx, tenant: Tenant, postpaid: bool) -> None:
         return
     if wallet.balance < 0 or tx.scalar(select(exists().where(UnpaidTurn.tenant_key == tenant.key))):
         raise Conflict("the tenant owes money on its wallet and must top up first", "billing")
-    wallet.postpaid = postpaid
+    wallet.postpaid, wallet.postpaid_since = postpaid, func.now() if postpaid else None

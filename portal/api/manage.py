@@ -10,14 +10,14 @@ from msgspec.structs import replace
 from engine.core.validation import check_name
 from engine.errors import Invalid
 from engine.metering import budgets
-from engine.money import format_amount, parse_amount
-from engine.payments import checkout
-from engine.tenants import tenants
+from engine.money import parse_amount
+from engine.payments.purchases import Purchase
 from portal.accounts import links
-from portal.actions import prices
+from portal.actions import payments, prices, tenants
 from portal.api import read, schemas
 from portal.api.operations import Call, operation
 from portal.context import absolute, runtime
+from portal.web.stripe import back_to
 
 _PROBLEM = schemas.Problem
 
@@ -31,13 +31,15 @@ _PROBLEM = schemas.Problem
 )
 def create_tenant(call: Call, new: schemas.NewTenant) -> tuple[int, Any]:
     """Create a tenant."""
-    with runtime().portal.transaction(staff=True) as tx:
-        postpaid = new.billing == "postpaid"
-        tenant, created = tenants.create(
-            tx, new.id, new.name, postpaid=postpaid, timezone=new.timezone, email=new.email
-        )
-        if created:
-            call.record(tx, "tenant created", tenant, new.billing)
+    if new.stripe_customer is not None:
+        payments.check_customer_of_new_tenant(call.actor, new.id, new.stripe_customer)
+    postpaid = new.billing == "postpaid"
+    tenant, created = tenants.create(
+        call.actor, new.id, new.name, postpaid=postpaid, timezone=new.timezone, email=new.email
+    )
+    if new.stripe_customer is not None:
+        payments.adopt_customer(call.actor, tenant, new.stripe_customer)
+    with call.actor.within(tenant) as tx:
         return 201 if created else 200, read.tenant_view(tx, tenant)
 
 
@@ -49,19 +51,22 @@ def create_tenant(call: Call, new: schemas.NewTenant) -> tuple[int, Any]:
     whole_deployment=True,
 )
 def change_tenant(call: Call, change: schemas.TenantChange) -> tuple[int, Any]:
-    """Rename, suspend, or move between prepaid and postpaid."""
+    """Rename, suspend, move between prepaid and postpaid, or adopt a Stripe customer."""
     tenant = call.tenant()
-    with runtime().portal.transaction(tenant=tenant.key) as tx:
-        if change.billing is not UNSET:
-            tenants.set_postpaid(tx, tenant, change.billing == "postpaid")
-        if change.suspended is not UNSET:
-            tenants.set_suspended(tx, tenant, change.suspended)
-        if change.name is not UNSET:
-            tenants.rename(tx, tenant, change.name)
-        if change.email is not UNSET:
-            tenants.set_email(tx, tenant, change.email)
-        call.record(tx, "tenant changed", tenant, msgspec.json.encode(change).decode())
-        return 200, read.tenant_view(tx, tenants.by_key(tx, tenant.key))
+    if change.stripe_customer is not UNSET:
+        payments.check_customer(call.actor, tenant, change.stripe_customer)
+    tenant = tenants.change(
+        call.actor,
+        tenant,
+        name=change.name,
+        email=change.email,
+        postpaid=UNSET if change.billing is UNSET else change.billing == "postpaid",
+        suspended=change.suspended,
+    )
+    if change.stripe_customer is not UNSET:
+        payments.adopt_customer(call.actor, tenant, change.stripe_customer)
+    with call.actor.within(tenant) as tx:
+        return 200, read.tenant_view(tx, tenant)
 
 
 @operation(
@@ -107,19 +112,16 @@ def add_exchange_rate(call: Call, new: schemas.NewExchangeRate) -> tuple[int, An
     "POST /tenants/{tenant}/topups", "manage", schemas.NewTopup, {201: schemas.Topup, 409: _PROBLEM}
 )
 def start_topup(call: Call, new: schemas.NewTopup) -> tuple[int, Any]:
-    """Open a Stripe Checkout for a top-up. It honours `Idempotency-Key`."""
-    tenant, key = call.tenant(), request.headers.get("Idempotency-Key")
-    topup = checkout.start(
-        runtime().stripe_account,
-        tenant,
+    """Start a top-up, on Stripe Checkout or by invoice. It honours `Idempotency-Key`."""
+    key = request.headers.get("Idempotency-Key")
+    purchase = Purchase(
         parse_amount(new.amount, "amount"),
-        lambda topup_id: absolute(url_for("stripe.returned", topup_id=topup_id)),
-        idempotency_key=None if key is None else check_name(key, "Idempotency-Key"),
+        by_invoice=new.method == "invoice",
         promotion_code=new.promotion_code,
+        return_url=new.return_url,
+        idempotency_key=None if key is None else check_name(key, "Idempotency-Key"),
     )
-    with runtime().portal.transaction(tenant=tenant.key) as tx:
-        call.record(tx, "top-up started", tenant, f"{topup.id} {format_amount(topup.amount)}")
-    return 201, read.topup_view(topup)
+    return 201, read.topup_view(payments.start_topup(call.actor, call.tenant(), purchase, back_to))
 
 
 @operation(

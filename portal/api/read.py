@@ -4,6 +4,8 @@ from typing import Any
 
 from engine.core.database import Tx
 from engine.core.models.guard import Budget
+from engine.core.models.invoices import Invoice
+from engine.core.models.payments import Purpose, Topup
 from engine.core.models.tenants import Tenant
 from engine.core.paging import Window, bad_cursor
 from engine.core.periods import utcnow
@@ -15,6 +17,7 @@ from engine.metering.usage_rows import Usage
 from engine.money import format_amount, plain
 from engine.payments import topups as topup_rows
 from engine.reporting import ledger, summary, usage
+from engine.stripe_api import customers
 from engine.tenants import wallets
 from portal.api import schemas
 from portal.api.operations import Call, operation
@@ -25,12 +28,13 @@ from portal.context import runtime
 def tenant_view(tx: Tx, tenant: Tenant) -> schemas.Tenant:
     wallet = wallets.standing(tx, tenant.key, utcnow())
     billing: Any = "postpaid" if wallet.postpaid else "prepaid"
+    customer = customers.id_of(tx, tenant.key)
     return schemas.Tenant(
-        tenant.id, tenant.name, billing, tenant.timezone, tenant.email, wallet.suspended
+        tenant.id, tenant.name, billing, tenant.timezone, tenant.email, wallet.suspended, customer
     )
 
 
-def topup_view(topup: topup_rows.Topup) -> schemas.Topup:
+def topup_view(topup: Topup) -> schemas.Topup:
     status: Any = topup.status
     return schemas.Topup(
         topup.id,
@@ -43,6 +47,8 @@ def topup_view(topup: topup_rows.Topup) -> schemas.Topup:
         format_amount(topup.disputed),
         topup.automatic,
         topup.created_at,
+        Purpose(topup.purpose),
+        topup.state,
     )
 
 
@@ -55,7 +61,7 @@ def budget_listing(tx: Tx, tenant: Tenant) -> Listing[schemas.Budget]:
     return Listing([budget_view(budget) for budget in budgets.of_tenant(tx, tenant.key)], None)
 
 
-def _usage_view(row: Usage, invoice: invoices.Invoice | None) -> schemas.UsageRow:
+def _usage_view(row: Usage, invoice: Invoice | None) -> schemas.UsageRow:
     return schemas.UsageRow(
         row.public_id,
         row.event_id,
@@ -77,8 +83,9 @@ def _usage_view(row: Usage, invoice: invoices.Invoice | None) -> schemas.UsageRo
     )
 
 
-def _invoice_view(invoice: invoices.Invoice, sent: invoices.Collection | None) -> schemas.Invoice:
-    status: Any = sent.status if sent else "carried"
+def _invoice_view(standing: invoices.InvoiceStanding) -> schemas.Invoice:
+    invoice, sent = standing.invoice, standing.sent
+    status: Any = standing.status
     return schemas.Invoice(
         invoice.id,
         f"{invoice.period:%Y-%m}",
@@ -87,8 +94,11 @@ def _invoice_view(invoice: invoices.Invoice, sent: invoices.Collection | None) -
         format_amount(invoice.carried_in),
         format_amount(invoice.carried_out),
         status,
+        standing.state,
+        standing.overdue,
+        format_amount(standing.owed),
         invoice.closed_at,
-        sent.due_at if sent else None,
+        sent.due_at if sent and sent.status != "void" else None,
         sent.hosted_url if sent else None,
         [
             schemas.InvoiceLine(
@@ -221,16 +231,11 @@ def list_invoices(call: Call, query: schemas.Paging) -> tuple[int, Any]:
     """List invoices."""
     [before] = Window(query.limit, query.cursor).key(1) or [999999]
     with call.reading() as (tx, tenant):
-        closed, sent = (
-            invoices.of_tenant(tx, tenant.key),
-            invoices.collections(tx, tenant.key),
-        )
-    found = [invoice for invoice in reversed(closed) if int(f"{invoice.period:%Y%m}") < before]
+        closed = invoices.standings(tx, tenant.key, utcnow())
+    found = [each for each in reversed(closed) if int(f"{each.invoice.period:%Y%m}") < before]
     shown = found[: query.limit]
-    cursor = f"{shown[-1].period:%Y%m}" if len(found) > len(shown) else None
-    return 200, Listing(
-        [_invoice_view(invoice, sent.get(invoice.period)) for invoice in shown], cursor
-    )
+    cursor = f"{shown[-1].invoice.period:%Y%m}" if len(found) > len(shown) else None
+    return 200, Listing([_invoice_view(each) for each in shown], cursor)
 
 
 @operation("GET /tenants/{tenant}/budgets", "read", Request, {200: Listing[schemas.Budget]})

@@ -5,7 +5,9 @@ from typing import Annotated, Generic, Literal, TypeVar
 
 from msgspec import UNSET, Meta, Struct, UnsetType, field
 
+from engine.core.models.payments import Purpose, TopupState
 from engine.core.validation import Name
+from engine.invoicing.invoices import InvoiceState
 from engine.metering.requests import MAX_BATCH, Moment, Request
 from engine.tenants.tenants import ID_PATTERN
 
@@ -20,6 +22,9 @@ Amount = Annotated[
     ),
 ]
 EffectiveFrom = Annotated[Moment | None, Meta(description="By default, now. Never in the past.")]
+StripeCustomer = Annotated[
+    Name, Meta(description="A customer of yours at Stripe. By default, one is made when needed.")
+]
 
 
 class Batch(Request, Generic[T]):
@@ -34,6 +39,7 @@ class NewTenant(Request):
     billing: Literal["prepaid", "postpaid"] = "prepaid"
     timezone: Annotated[Name, Meta(description="An IANA name. It never changes.")] = "UTC"
     email: Annotated[Name | None, Meta(description="Where invoices and alerts go.")] = None
+    stripe_customer: StripeCustomer | None = None
 
 
 class TenantChange(Request):
@@ -41,6 +47,7 @@ class TenantChange(Request):
     billing: Literal["prepaid", "postpaid"] | UnsetType = UNSET
     email: Name | UnsetType | None = UNSET
     suspended: bool | UnsetType = UNSET
+    stripe_customer: StripeCustomer | UnsetType = UNSET
 
 
 class PerMillion(Request, omit_defaults=True):
@@ -107,8 +114,15 @@ class NewExchangeRate(Request):
 
 
 class NewTopup(Request):
+    """With `invoice`, Stripe emails one. If the code covers it all, it is credited at once."""
+
     amount: Amount
+    method: Literal["checkout", "invoice"] = "checkout"
     promotion_code: Name | None = None
+    return_url: (
+        Annotated[str, Meta(max_length=2000, description="Where the buyer goes after Checkout.")]
+        | None
+    ) = None
 
 
 class NewPortalLink(Request):
@@ -233,6 +247,7 @@ class Tenant(Struct):
     timezone: str
     email: str | None
     suspended: bool
+    stripe_customer: str | None
 
 
 class Wallet(Struct):
@@ -284,6 +299,8 @@ class UsageGroup(Struct):
 
 
 class Topup(Struct):
+    """`state` is `status` in finer detail. `checkout_url` is where it is paid."""
+
     id: str
     status: Literal["open", "processing", "paid", "failed", "expired", "mismatch"]
     amount: Amount
@@ -294,6 +311,8 @@ class Topup(Struct):
     disputed: Amount
     automatic: bool
     created_at: datetime
+    purpose: Purpose
+    state: TopupState
 
 
 class InvoiceLine(Struct):
@@ -308,13 +327,18 @@ class InvoiceLine(Struct):
 
 
 class Invoice(Struct):
+    """`state` is `status` in finer detail. `owed` is what is left to pay, with any tax."""
+
     id: str
     period: str
     total: Amount
     amount_due: Amount
     carried_in: Amount
     carried_out: Amount
-    status: Literal["carried", "open", "paid", "failed"]
+    status: Literal["carried", "open", "paid", "failed", "void", "uncollectible"]
+    state: InvoiceState
+    overdue: bool
+    owed: Amount
     closed_at: datetime
     due_at: datetime | None
     url: str | None

@@ -49,7 +49,7 @@ def verify(tenant_id: str | None, entry: int | None, expected: str | None) -> No
 def close(period: str, tenant_id: str | None) -> None:
     """Close a month for postpaid tenants. The worker sends the invoices to Stripe."""
     from engine.core.periods import month_of, parse_month, utcnow
-    from engine.invoicing import invoices
+    from engine.invoicing import closing
     from engine.tenants import tenants
 
     month, now = parse_month(period, "--period"), utcnow()
@@ -57,19 +57,19 @@ def close(period: str, tenant_id: str | None) -> None:
     with session.connected() as runtime:
         with runtime.payments.transaction(read_only=True) as tx:
             only = tenant_id and [tenants.get(tx, tenant_id.strip())]
-            chosen = only or [tenant for tenant, _ in invoices.billable(tx)]
+            chosen = only or [tenant for tenant, _ in closing.billable(tx)]
         if not chosen and month >= month_of(now.date()):
             raise Invalid(f"{month:%Y-%m} has not ended")
         with session.progress("Tenants", len(chosen)) as advance:
             for tenant in chosen:
-                closing = invoices.try_close(runtime.payments, tenant, month, now)
-                if closing.error:
-                    click.echo(f"{tenant.id}: {closing.error}", err=True)
+                done = closing.try_close(runtime.payments, tenant, month, now)
+                if done.error:
+                    click.echo(f"{tenant.id}: {done.error}", err=True)
                     failed += 1
-                elif invoice := closing.invoice:
+                for invoice in done.invoices:
                     due = runtime.deployment.currency.say(invoice.amount_due)
                     click.echo(f"{tenant.id}: {invoice.id}, {due} due")
-                    closed += 1
+                closed += bool(done.invoices)
                 advance(1)
     click.echo(f"{closed} closed, {len(chosen) - closed - failed} unchanged, {failed} failed.")
     sys.exit(1 if failed else 0)

@@ -14,15 +14,15 @@ import requests
 
 from engine import upkeep
 from engine.core.models.guard import Budget
+from engine.core.models.payments import Topup
 from engine.core.models.tenants import Tenant
 from engine.core.periods import DAY, day_of, month_of, previous_month, start_of, utcnow
+from engine.invoicing import closing, invoices
 from engine.invoicing import collection as invoicing
-from engine.invoicing import invoices
 from engine.metering import budgets
 from engine.money import UNIT
 from engine.outcomes import Refused
-from engine.payments import checkout, settlement
-from engine.payments.topups import Topup
+from engine.payments import purchases, settlement
 from engine.pricing import changes
 from engine.tenants import tenants
 from portal.accounts import keys, users
@@ -135,13 +135,12 @@ def _fill(runtime: Runtime, password: str) -> str:
 
 
 def _top_up(runtime: Runtime, tenant: Tenant, number: int, amount: int) -> Topup:
-    topup = checkout.start(
+    code = "TRIAL5" if number == 0 else None
+    topup, _ = purchases.start(
         runtime.stripe_account,
         tenant,
-        amount * UNIT,
+        purchases.Purchase(amount * UNIT, promotion_code=code, idempotency_key=f"demo-{number}"),
         lambda topup_id: f"{runtime.settings.listen_url}/checkout/{topup_id}/return",
-        idempotency_key=f"demo-{number}",
-        promotion_code="TRIAL5" if number == 0 else None,
     )
     with requests.Session() as buyer:
         buyer.trust_env = False
@@ -198,16 +197,16 @@ def _invoice(runtime: Runtime, tenant: Tenant, now: datetime) -> None:
     last = previous_month(month_of(day_of(now, tenant.zone)))
     second = previous_month(last)
     for month in (previous_month(second), second):
-        invoices.close(runtime.payments, tenant, month, now)
+        closing.close(runtime.payments, tenant, month, now)
     straggler = {"tenant": tenant.id, "event_id": "archive-scan-0427", "event_type": "page_scanned"}
     occurred_at = start_of(second + 26 * DAY, tenant.zone) + timedelta(hours=17)
     runtime.billing.debit(
         [straggler | {"units": 340, "occurred_at": occurred_at, "user": "user-1002"}]
     )
-    invoices.close(runtime.payments, tenant, last, now)
+    closing.close(runtime.payments, tenant, last, now)
     invoicing.send_due(runtime.stripe_account)
     with runtime.payments.transaction(read_only=True) as tx:
-        sent = invoices.collections(tx, tenant.key)
-    for month, collection in sent.items():
-        if month < last and collection.hosted_url and collection.status == "open":
-            runtime.stripe_account.api.invoices.pay(collection.stripe_id)
+        closed = invoices.standings(tx, tenant.key, now)
+    for each in closed:
+        if each.invoice.period < last and each.sent and each.payable:
+            runtime.stripe_account.api.invoices.pay(each.sent.stripe_id)

@@ -8,7 +8,7 @@ from engine.audit.reconcile import reconcile
 from engine.core import set_aside
 from engine.core.periods import utcnow
 from engine.errors import Unavailable
-from engine.invoicing import collection, invoices
+from engine.invoicing import closing, collection
 from engine.payments import auto_topup, stripe_events
 from portal.accounts import links, sessions, throttle
 from portal.notifications import delivery, fan_out, outbox
@@ -30,9 +30,9 @@ def jobs(runtime: Runtime) -> list[Job]:
                 break
 
     def close_months(_: object) -> None:
-        for closing in invoices.close_due(runtime.payments, utcnow()):
-            if closing.invoice:
-                log.info("closed %s", closing.invoice.id)
+        for done in closing.close_due(runtime.payments, utcnow()):
+            for invoice in done.invoices:
+                log.info("closed %s", invoice.id)
 
     def queue_alerts(_: object) -> None:
         for _ in range(100):
@@ -71,12 +71,12 @@ def jobs(runtime: Runtime) -> list[Job]:
     return [
         Job(upkeep.ROLLUPS, 2, roll_up),
         Job(upkeep.COLLECTION, 2, lambda _: upkeep.collect_unpaid(billing)),
-        Job("auto top-up", 1, lambda _: auto_topup.run(stripe_account)),
+        Job(auto_topup.JOB, 1, lambda _: auto_topup.run(stripe_account)),
         Job("send invoices", 1, lambda _: collection.send_due(stripe_account)),
         Job(
             "sweep",
             10 if runtime.deployment.sandbox else 60,
-            lambda memo: stripe_events.sweep(stripe_account, memo),
+            lambda memo: stripe_events.sweep_when_due(stripe_account, memo),
         ),
         Job("close months", 60, close_months),
         Job(fan_out.JOB, 1, queue_alerts),

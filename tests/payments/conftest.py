@@ -7,7 +7,7 @@ from tests.payments.helpers import SECRET
 @pytest.fixture(scope="module")
 def shop(postgres, tmp_path_factory):
     """A site whose stand-in these tests may tell to misbehave."""
-    codes = "trial5, HALF,EUROS"
+    codes = "trial5, HALF,EUROS PICKY"
     site = Site(
         postgres,
         tmp_path_factory.mktemp("shop"),

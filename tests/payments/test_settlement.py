@@ -9,12 +9,12 @@ import pytest
 import requests
 import stripe
 
+from engine.audit.against_stripe import compare_with_stripe
 from engine.audit.reconcile import reconcile
 from engine.core.periods import utcnow
 from engine.errors import Invalid, Unavailable
 from engine.outcomes import Held
 from engine.payments import settlement, stripe_events
-from engine.payments import topups as topup_rows
 from tests.harness import CARD, eventually, hold, race, turn, usd
 from tests.payments.helpers import (
     BANK,
@@ -22,18 +22,10 @@ from tests.payments.helpers import (
     DISPUTED,
     INQUIRY,
     SECRET,
+    fresh,
+    kinds,
     refund,
 )
-
-
-def kinds(site, tenant):
-    entries = site.api.all(f"/v1/tenants/{tenant.id}/ledger")
-    return [(entry["kind"], entry["amount"]) for entry in reversed(entries)]
-
-
-def status(site, topup):
-    with site.staff() as tx:
-        return topup_rows.find(tx, topup.id)
 
 
 def dispute_of(site, topup):
@@ -76,7 +68,7 @@ def test_a_repeated_request_opens_one_checkout_and_credits_once(shop):
 
     assert kinds(shop, tenant) == [("topup", "100.00")]
     assert ask("100.00").json()["status"] == "paid"
-    customer = shop.stripe_account.customer(tenant)
+    customer = shop.customer(tenant)
     assert len(shop.stripe_account.api.checkout.sessions.list({"customer": customer}).data) == 1
 
 
@@ -143,7 +135,7 @@ def test_the_return_from_checkout_and_the_sweep_each_find_a_lost_webhook(shop):
         "Payment received"
         in requests.get(f"{shop.url}/checkout/{first.id}/return", timeout=30).text
     )
-    refund(shop, status(shop, first), 400)
+    refund(shop, fresh(shop, first), 400)
     assert shop.balance(tenant) == usd("10")
     shop.control("controls", failures=[{"call": "GET /v1/refunds"}])
     stripe_events.sweep(shop.stripe_account, stripe_events.sweep(shop.stripe_account, memo))
@@ -163,15 +155,15 @@ def test_declined_delayed_failed_and_expired_payments(shop):
     assert "declined" in shop.pay(declined.checkout_url, DECLINED).text
     for topup in (slow, bounced):
         shop.pay(topup.checkout_url, BANK)
-    assert [status(shop, t).status for t in (declined, slow)] == ["open", "processing"]
+    assert [fresh(shop, t).status for t in (declined, slow)] == ["open", "processing"]
     assert shop.balance(tenant) == 0
 
-    shop.control(f"payment_intents/{status(shop, slow).payment_intent}/succeed")
-    shop.control(f"payment_intents/{status(shop, bounced).payment_intent}/fail")
+    shop.control(f"payment_intents/{fresh(shop, slow).payment_intent}/succeed")
+    shop.control(f"payment_intents/{fresh(shop, bounced).payment_intent}/fail")
     shop.stripe_account.api.checkout.sessions.expire(abandoned.session)
     shop.pay(abandoned.checkout_url)
 
-    assert [status(shop, t).status for t in (slow, bounced, abandoned)] == [
+    assert [fresh(shop, t).status for t in (slow, bounced, abandoned)] == [
         "paid",
         "failed",
         "expired",
@@ -360,7 +352,7 @@ def test_random_histories_with_unreliable_webhooks_end_as_stripe_implies(new_sit
         [(spent,)] = site.sql(
             "SELECT coalesce(sum(charge), 0) FROM usage_events WHERE tenant = %s", [tenant.key]
         )
-        worth = sum(implied_by_stripe(api, t.session) for t in topups if t.tenant == tenant.key)
+        worth = sum(implied_by_stripe(api, t.session) for t in topups if t.tenant_key == tenant.key)
         assert site.balance(tenant) == worth - spent
     running = site.sql(
         """SELECT kind, sum(e.amount) OVER (PARTITION BY e.tenant, topup_id ORDER BY e.id), t.amount
@@ -384,3 +376,38 @@ def test_the_worker_inside_serve_sweeps_and_the_stand_in_survives_a_restart(new_
     eventually(lambda: site.balance(tenant) == usd("10"))
     site.pay(waiting.checkout_url)
     assert site.balance(tenant) == usd("15")
+
+
+def test_a_credit_stands_when_collecting_unpaid_turns_fails(shop, monkeypatch):
+    tenant = shop.tenant()
+    topup, _ = paid_unseen(shop, tenant, "30")
+    monkeypatch.setattr(shop.runtime.payments_billing, "collect_unpaid", lambda *_: 1 / 0)
+
+    assert settlement.settle(shop.stripe_account, topup.id).status == "paid"
+    assert shop.balance(tenant) == usd("30")
+
+
+def test_one_payment_that_cannot_be_read_waits_and_stops_no_other(shop):
+    tenant, memo = shop.tenant(), stripe_events.sweep(shop.stripe_account)
+    before, broken, after = (paid_unseen(shop, tenant, amount)[0] for amount in "124")
+    change = "UPDATE sandbox_objects SET body = body || %s WHERE id = %s"
+    shop.sql(change, ['{"amount_total": null}', broken.session])
+
+    memo = stripe_events.sweep(shop.stripe_account, memo)
+
+    assert [fresh(shop, each).status for each in (before, broken, after)] == [
+        "paid",
+        "open",
+        "paid",
+    ]
+    waiting = shop.sql("SELECT subject FROM stripe_reads WHERE problem IS NOT NULL")
+    assert waiting == [(broken.id,)]
+    shop.sql(change, ['{"amount_total": 200}', broken.session])
+    stripe_events.sweep(shop.stripe_account, memo)
+    assert shop.balance(tenant) == usd("7")
+
+
+def test_the_comparison_with_stripe_raises_when_stripe_is_down(shop):
+    shop.control("controls", failures=[{"call": "GET /v1/refunds"}])
+    with pytest.raises(Unavailable):
+        compare_with_stripe(shop.stripe_account)

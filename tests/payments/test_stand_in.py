@@ -37,7 +37,7 @@ def test_the_stand_in_refuses_what_the_sdk_does_not_define(shop):
 def test_the_stand_ins_objects_have_stripes_shapes(shop):
     tenant, api = shop.tenant(email="a@example.com"), shop.stripe_account.api
     refund(shop, shop.top_up(tenant, "5", INQUIRY), 100)
-    customer = {"customer": shop.stripe_account.customer(tenant), "currency": "usd"}
+    customer = {"customer": shop.customer(tenant), "currency": "usd"}
     api.invoice_items.create(
         customer | {"amount": 100, "invoice": api.invoices.create(customer).id}
     )

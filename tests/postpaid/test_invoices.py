@@ -14,20 +14,12 @@ from engine.audit.reconcile import reconcile
 from engine.billing import Billing
 from engine.core.periods import DAY, day_of, month_of, next_month, start_of, utcnow
 from engine.errors import Invalid
+from engine.invoicing import closing
 from engine.invoicing import collection as invoicing
-from engine.invoicing import invoices
 from engine.outcomes import Billed
 from engine.pricing import changes
 from tests.harness import event, eventually, hold, race, turn, unique, usd
-from tests.postpaid.helpers import LAST, SECOND, THIRD, THIS, close, during
-
-
-def listed(site, tenant):
-    return site.api.all(f"/v1/tenants/{tenant.id}/invoices")
-
-
-def postpaid(site, **options):
-    return site.tenant(postpaid=True, **{"email": "billing@example.com"} | options)
+from tests.postpaid.helpers import LAST, SECOND, THIRD, THIS, close, during, listed, postpaid
 
 
 def test_postpaid_usage_accrues_and_nothing_is_both_debited_and_invoiced(site):
@@ -157,9 +149,7 @@ def test_an_invoice_waits_for_an_email_is_sent_and_its_fate_comes_back(site):
     site.api.request("PATCH", f"/v1/tenants/{tenant.id}", {"email": "ap@example.com"})
     invoicing.send_due(site.stripe_account)
 
-    [sent] = site.stripe_account.api.invoices.list(
-        {"customer": site.stripe_account.customer(tenant)}
-    ).data
+    [sent] = site.stripe_account.api.invoices.list({"customer": site.customer(tenant)}).data
     assert (sent.status, sent.total, sent.collection_method, sent.customer_email) == (
         "open",
         1234,
@@ -187,20 +177,20 @@ def test_the_worker_closes_an_hour_after_the_month_and_one_failure_stops_no_othe
     )
     site.billing.debit([event(tokyo, 100, occurred_at=during(LAST)), event(tokyo, 1)])
     month = month_of(day_of(tokyo.created_at, tokyo.zone))
-    end, real = start_of(next_month(month), tokyo.zone), invoices.claimed
+    end, real = start_of(next_month(month), tokyo.zone), closing.claimed
     monkeypatch.setattr(
-        invoices, "claimed", lambda tx, t, *rest: 1 / 0 if t.id == broken.id else real(tx, t, *rest)
+        closing, "claimed", lambda tx, t, *rest: 1 / 0 if t.id == broken.id else real(tx, t, *rest)
     )
 
     def run(now):
         return {
-            c.tenant.id: c.invoice.total if c.invoice else type(c.error)
-            for c in invoices.close_due(site.runtime.payments, now)
+            c.tenant.id: [i.total for i in c.invoices] or type(c.error)
+            for c in closing.close_due(site.runtime.payments, now)
         }
 
     assert tokyo.id not in run(end + timedelta(minutes=59))
-    assert run(end + timedelta(minutes=60))[tokyo.id] == usd("1.01")
-    assert run(end + DAY) == {broken.id: ZeroDivisionError, lima.id: 0}
+    assert run(end + timedelta(minutes=60))[tokyo.id] == [usd("1"), usd("0.01")]
+    assert run(end + DAY) == {broken.id: ZeroDivisionError, lima.id: [0]}
 
 
 KILLED_SENDER = """
@@ -227,6 +217,7 @@ invoicing.send_due(account)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("forget", [False, True])
 def test_killed_around_each_stripe_call_with_racing_closes_every_event_is_invoiced_once(
     new_site, forget
@@ -281,9 +272,7 @@ def test_killed_around_each_stripe_call_with_racing_closes_every_event_is_invoic
         assert on == Counter(
             {None: site.wallet(tenant).unbilled} | {i["id"]: usd(i["total"]) for i in ours}
         )
-        theirs = site.stripe_account.api.invoices.list(
-            {"customer": site.stripe_account.customer(tenant)}
-        ).data
+        theirs = site.stripe_account.api.invoices.list({"customer": site.customer(tenant)}).data
         assert sorted(
             (i.metadata["turnledger_invoice"], i.status, i.total) for i in theirs
         ) == sorted(
@@ -312,9 +301,7 @@ def test_a_stored_500_does_not_block_or_double_an_invoice(site, call, when):
             "UPDATE invoice_collections SET next_attempt_at = now() WHERE next_attempt_at > now()"
         )
 
-    theirs = site.stripe_account.api.invoices.list(
-        {"customer": site.stripe_account.customer(tenant)}
-    ).data
+    theirs = site.stripe_account.api.invoices.list({"customer": site.customer(tenant)}).data
     assert [(invoice.status, invoice.total) for invoice in theirs] == [("open", 100)]
 
 
@@ -343,11 +330,7 @@ def test_a_year_with_late_events_across_zones_invoices_exactly_its_events(site):
             timeline.append((at + delay, event(tenant, units, occurred_at=at)))
             expected[tenant.id, f"{at.astimezone(tenant.zone):%Y-%m}"] += units * usd("0.01")
     closes = sorted(
-        (
-            (start_of(next_month(m), t.zone) + invoices.GRACE, t, m)
-            for t in everyone
-            for m in months
-        ),
+        ((start_of(next_month(m), t.zone) + closing.GRACE, t, m) for t in everyone for m in months),
         key=lambda c: c[0],
     )
     timeline.sort(key=lambda item: item[0])

@@ -1,15 +1,30 @@
 """Postpaid invoices, and how each stands with Stripe."""
 
 from datetime import date, datetime
+from decimal import Decimal
 from typing import Any
 
-from sqlalchemy import ForeignKey, ForeignKeyConstraint, func
+import msgspec
+from sqlalchemy import Computed, ForeignKey, ForeignKeyConstraint, false
 from sqlalchemy.orm import Mapped, mapped_column
 
 from engine.core import ids
 from engine.core.models.base import Base, BigInt, Total
 from engine.core.models.tenants import Wallet
+from engine.core.queue import Queued
 from engine.money import Nanos
+
+
+class Line(msgspec.Struct):
+    """One model, or one meter at one price, in one month. A turn counts as one unit."""
+
+    month: date
+    item: str
+    metered: bool
+    unit_price: Decimal | None
+    count: int
+    units: int
+    amount: Nanos
 
 
 class Invoice(Base):
@@ -37,9 +52,16 @@ class Invoice(Base):
     def carried_out(self) -> Nanos:
         return self.total + self.carried_in - self.amount_due
 
+    def read_lines(self) -> list[Line]:
+        return msgspec.convert(self.lines, list[Line])
 
-class Collection(Base):
-    """How an invoice stands with Stripe. An invoice that is carried forward has none."""
+
+class Collection(Queued):
+    """How an invoice stands with Stripe. An invoice that is carried forward has none.
+
+    The amounts are Stripe's, and null until it has the invoice. `subtotal` differs from our amount
+    due after a revision there; the others include tax.
+    """
 
     __tablename__ = "invoice_collections"
 
@@ -49,9 +71,22 @@ class Collection(Base):
     stripe_id: Mapped[str | None]
     hosted_url: Mapped[str | None]
     due_at: Mapped[datetime | None]
-    attempt: Mapped[int] = mapped_column(server_default="0")
-    next_attempt_at: Mapped[datetime | None] = mapped_column(server_default=func.now())
-    problem: Mapped[str | None]
+    # The one definition of "overdue": this moment has passed. It is null once nothing is owed.
+    overdue_from: Mapped[datetime | None] = mapped_column(
+        Computed("CASE WHEN status IN ('open', 'failed', 'uncollectible') THEN due_at END")
+    )
+    waits_for: Mapped[str | None]
+    reminded: Mapped[str | None]
+
+    subtotal: Mapped[Total | None]
+    total: Mapped[Total | None]
+    remaining: Mapped[Total | None]
+    deferred: Mapped[Total] = mapped_column(server_default="0")
+    credited: Mapped[Total] = mapped_column(server_default="0")
+    refunded: Mapped[Total] = mapped_column(server_default="0")
+    disputed: Mapped[Total] = mapped_column(server_default="0")
+    dispute_open: Mapped[bool] = mapped_column(server_default=false())
+    version: Mapped[int] = mapped_column(server_default="0")
 
     __table_args__ = (
         ForeignKeyConstraint(["tenant", "period"], [Invoice.tenant_key, Invoice.period]),

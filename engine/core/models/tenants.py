@@ -46,6 +46,8 @@ class Wallet(Base):
     refusals: Mapped[BigInt] = mapped_column(server_default="0")
     posted_at: Mapped[datetime | None]
     closed_until: Mapped[date | None]
+    # Null if it has been postpaid from the start.
+    postpaid_since: Mapped[datetime | None]
     accrued: Mapped[Total] = mapped_column(server_default="0")
 
 

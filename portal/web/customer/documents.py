@@ -8,9 +8,10 @@ from engine.core.periods import day_of, month_of, parse_month, previous_month, u
 from engine.errors import Invalid, NotFound
 from engine.invoicing import invoices
 from engine.reporting import ledger, usage
+from engine.stripe_api import stripe_invoices
 from engine.tenants import wallets
 from portal.context import runtime
-from portal.web.access import Access, for_tenant
+from portal.web.access import Access, for_tenant, go
 from portal.web.formats import brand
 
 blueprint = Blueprint("documents", __name__, url_prefix="/t/<tenant>")
@@ -20,20 +21,25 @@ blueprint = Blueprint("documents", __name__, url_prefix="/t/<tenant>")
 @for_tenant()
 def invoice_list(access: Access) -> str:
     with access.read() as tx:
-        closed, sent = invoices.of_tenant(tx, access.key), invoices.collections(tx, access.key)
+        standings = invoices.standings(tx, access.key, utcnow())
         wallet = wallets.standing(tx, access.key, utcnow())
-    return render_template("tenant/invoices.html", invoices=closed[::-1], sent=sent, wallet=wallet)
+    return render_template("tenant/invoices.html", standings=standings[::-1], wallet=wallet)
 
 
 @blueprint.get("/invoices/<invoice_id>")
 @for_tenant()
 def invoice_detail(access: Access, invoice_id: str) -> str:
     with access.read() as tx:
-        found = [each for each in invoices.of_tenant(tx, access.key) if each.id == invoice_id]
-        sent = invoices.collections(tx, access.key)
-    if not found:
-        raise NotFound("there is no such invoice")
-    return render_template("tenant/invoice.html", invoice=found[0], sent=sent.get(found[0].period))
+        standing = invoices.standing(tx, access.key, invoice_id, utcnow())
+    return render_template("tenant/invoice.html", standing=standing)
+
+
+@blueprint.get("/invoices/<invoice_id>/pay")
+@for_tenant()
+def pay_invoice(access: Access, invoice_id: str) -> Response:
+    with access.read() as tx:
+        sent = invoices.standing(tx, access.key, invoice_id, utcnow()).sent
+    return go(stripe_invoices.link(runtime().stripe_account, sent.stripe_id if sent else None))
 
 
 def _this_month(access: Access) -> date:

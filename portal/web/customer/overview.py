@@ -9,6 +9,7 @@ from flask import Blueprint, render_template
 
 from engine.core.models.tenants import Tenant
 from engine.core.periods import DAY, day_of, month_of, previous_month, start_of, utcnow
+from engine.invoicing import invoices
 from engine.money import Nanos
 from engine.payments import auto_topup
 from engine.reporting import summary
@@ -72,11 +73,7 @@ def page(access: Access) -> str:
         rows = summary.by_day_and_item(tx, tenant, start, today)
         top_users = summary.top_users(tx, tenant, users_since, _SERIES + 1)
         rule = auto_topup.rule_of(tx, access.key)
-        overdue = tx.plain.value(
-            """SELECT min(period) FROM invoice_collections
-               WHERE tenant = %s AND status <> 'paid' AND due_at < now()""",
-            [access.key],
-        )
+        late = [each for each in invoices.standings(tx, access.key, now) if each.overdue]
     rate = _daily_rate(rows, tenant, now)
     return render_template(
         "tenant/overview.html",
@@ -90,5 +87,5 @@ def page(access: Access) -> str:
         top_users=top_users,
         users_since=users_since,
         rule=rule,
-        overdue=overdue,
+        overdue=late[0].invoice.period if late else None,
     )

@@ -1,20 +1,25 @@
 """Topping up, which only an owner can start and only Stripe can finish."""
 
 import secrets
+from functools import cache
 
+from babel import Locale
 from flask import Blueprint, Response, render_template, url_for
 
+from engine.core.models.payments import AutoTopup, TopupState
 from engine.core.periods import utcnow
 from engine.core.validation import check_name
-from engine.errors import NotFound
-from engine.payments import auto_topup, checkout
-from engine.payments import topups as topup_rows
+from engine.errors import Invalid
+from engine.money import ceil_div
+from engine.payments import auto_topup, purchases, topups
+from engine.payments.purchases import Purchase
 from engine.reporting import ledger
-from engine.stripe_api.account import calling_stripe
-from engine.tenants import wallets
+from engine.stripe_api import customers
+from portal.actions import payments
 from portal.context import absolute, runtime
-from portal.web import form_values
-from portal.web.access import Access, field, for_tenant, form_of, go, see, window
+from portal.web import form_values, forms
+from portal.web.access import Access, actor, field, for_tenant, form_of, go, see, window
+from portal.web.stripe import back_to
 
 blueprint = Blueprint("topups", __name__, url_prefix="/t/<tenant>")
 
@@ -25,20 +30,24 @@ _PRESETS_IN_SMALLEST_PAYMENTS = (20, 50, 200, 1000)
 @for_tenant()
 def page(access: Access) -> str:
     with access.read() as tx:
-        wallet = wallets.standing(tx, access.key, utcnow())
-        history = topup_rows.page(tx, access.key, window(20))
-        rule, card = auto_topup.rule_of(tx, access.key), auto_topup.saved_card(tx, access.key)
-        charged = auto_topup.charged_this_month(tx, access.tenant, utcnow())
-    smallest = runtime().deployment.currency.smallest_payment
+        auto = auto_topup.standing(tx, access.tenant, utcnow())
+        history = topups.page(tx, access.key, window(20))
+        plan = topups.latest_of_plan(tx, access.key)
+    currency, debt = runtime().deployment.currency, purchases.debt(auto.wallet)
+    presets = [currency.smallest_payment * times for times in _PRESETS_IN_SMALLEST_PAYMENTS]
+    if auto.wallet.postpaid:
+        presets = [max(ceil_div(debt, currency.step) * currency.step, currency.smallest_payment)]
     return render_template(
         "tenant/topup.html",
-        wallet=wallet,
+        wallet=auto.wallet,
+        debt=debt,
+        takes_credit=purchases.takes_credit(auto.wallet),
         page=history,
-        rule=rule,
-        card=card,
-        charged=charged,
-        presets=[smallest * times for times in _PRESETS_IN_SMALLEST_PAYMENTS],
-        stripe=runtime().stripe_account.settings,
+        auto=auto,
+        plan=plan,
+        now=utcnow(),
+        presets=presets,
+        stripe=runtime().stripe_settings(),
         attempt=secrets.token_hex(16),
     )
 
@@ -47,24 +56,17 @@ def page(access: Access) -> str:
 @for_tenant("owner")
 @form_of("topups.page")
 def start(access: Access) -> Response:
-    account = runtime().stripe_account
-    amount = form_values.amount(field("amount"), "amount", account.currency)
-    choices = f"{amount} {field('promotion_code')[:60]} {bool(field('save_card'))}"
-    topup = checkout.start(
-        account,
-        access.tenant,
-        amount,
-        lambda topup_id: absolute(url_for("stripe.returned", topup_id=topup_id)),
-        # A double click opens one checkout.
-        idempotency_key=check_name(
-            f"form {field('attempt')[:32] or secrets.token_hex(16)} {choices}", "promotion_code"
-        ),
-        promotion_code=field("promotion_code"),
-        save_card=bool(field("save_card")),
+    amount = form_values.amount(field("amount"), "amount", runtime().deployment.currency)
+    by_invoice, save_card = field("method") == "invoice", bool(field("save_card"))
+    code = field("promotion_code")
+    # Sending the form again, also after Stripe has failed, comes to the same top-up.
+    attempt = field("attempt")[:32] or secrets.token_hex(16)
+    key = check_name(
+        f"form {attempt} {amount} {code[:60]} {by_invoice} {save_card}", "promotion_code"
     )
-    with access.write() as tx:
-        access.record(tx, "top-up started", f"{topup.id} {account.currency.say(amount)}")
-    if topup.status == "open" and topup.checkout_url:
+    purchase = Purchase(amount, by_invoice, code, save_card, idempotency_key=key)
+    topup = payments.start_topup(actor(), access.tenant, purchase, back_to)
+    if topup.state == TopupState.AWAITING_PAYMENT and topup.checkout_url:
         return go(topup.checkout_url)
     return see("topups.detail", topup_id=topup.id)
 
@@ -73,8 +75,8 @@ def start(access: Access) -> Response:
 @for_tenant()
 def detail(access: Access, topup_id: str) -> str:
     with access.read() as tx:
-        topup = topup_rows.get(tx, access.key, topup_id)
-        payment, entries = topup_rows.payment(tx, topup), ledger.of_topup(tx, access.key, topup_id)
+        topup = topups.get(tx, access.key, topup_id)
+        payment, entries = topups.payment(tx, topup), ledger.of_topup(tx, access.key, topup_id)
     return render_template(
         "tenant/topup_detail.html", topup=topup, payment=payment, entries=entries
     )
@@ -83,31 +85,36 @@ def detail(access: Access, topup_id: str) -> str:
 @blueprint.get("/topups/<topup_id>/receipt")
 @for_tenant()
 def receipt(access: Access, topup_id: str) -> Response:
-    """Stripe's links to receipts expire, so a fresh one is fetched."""
     with access.read() as tx:
-        topup = topup_rows.get(tx, access.key, topup_id)
-    with calling_stripe():
-        url = (
-            topup.charge and runtime().stripe_account.api.charges.retrieve(topup.charge).receipt_url
-        )
-    if not url:
-        raise NotFound("this top-up has no receipt")
-    return go(url)
+        topup = topups.get(tx, access.key, topup_id)
+    return go(purchases.payment_link(runtime().stripe_account, topup))
+
+
+@blueprint.post("/plan")
+@for_tenant("owner")
+@form_of("topups.page")
+def manage_plan(access: Access) -> Response:
+    back = absolute(url_for("topups.page"))
+    return go(customers.portal_link(runtime().stripe_account, access.tenant, back))
+
+
+def _as_typed(rule: AutoTopup | None) -> dict[str, str]:
+    amounts = (rule.threshold, rule.amount, rule.monthly_cap) if rule else (None,) * 3
+    typed = ["" if each is None else form_values.typed_amount(each) for each in amounts]
+    return dict(zip(("threshold", "refill", "monthly_cap"), typed, strict=True))
 
 
 @blueprint.post("/auto-topup")
 @for_tenant("owner")
 @form_of("topups.page")
 def enable_auto(access: Access) -> str:
-    account = runtime().stripe_account
-    amounts = [
-        form_values.amount(field(n), n, account.currency)
-        for n in ("threshold", "refill", "monthly_cap")
-    ]
-    auto_topup.enable(account, auto_topup.Rule(access.key, amounts[0], amounts[1], amounts[2]))
-    with access.write() as tx:
-        detail = "below {}, add {}, up to {} a month".format(*map(account.currency.say, amounts))
-        access.record(tx, "auto top-up set", detail)
+    with access.read() as tx:
+        saved = _as_typed(auto_topup.rule_of(tx, access.key))
+    wanted, currency = saved | forms.changed(**saved), runtime().deployment.currency
+    if field("was.refill") and not saved["refill"]:
+        raise Invalid("auto top-up was turned off after you opened this page")
+    amounts = [form_values.amount(text, name, currency) for name, text in wanted.items()]
+    payments.set_auto_topup(actor(), access.tenant, *amounts)
     return "Auto top-up is on."
 
 
@@ -115,7 +122,42 @@ def enable_auto(access: Access) -> str:
 @for_tenant("owner")
 @form_of("topups.page")
 def disable_auto(access: Access) -> str:
-    auto_topup.disable(runtime().stripe_account, access.key)
-    with access.write() as tx:
-        access.record(tx, "auto top-up turned off")
+    payments.turn_off_auto_topup(actor(), access.tenant)
     return "Auto top-up is off."
+
+
+@blueprint.post("/card/remove")
+@for_tenant("owner")
+@form_of("topups.page")
+def remove_card(access: Access) -> str:
+    payments.remove_card(actor(), access.tenant)
+    return "The card is removed, and auto top-up is off."
+
+
+@cache
+def _countries() -> dict[str, str]:
+    # These codes name unions, or places that have no postal addresses of their own.
+    not_countries = {"EU", "EZ", "UN", "QO", "XA", "XB", "ZZ", "CP", "CQ", "DG", "EA", "IC"}
+    named = Locale("en").territories.items()
+    found = [(code, name) for code, name in named if code.isalpha() and code not in not_countries]
+    return dict(sorted(found, key=lambda country: country[1]))
+
+
+@blueprint.get("/billing-address")
+@for_tenant("owner")
+def address(access: Access) -> str:
+    return render_template("tenant/address.html", countries=_countries())
+
+
+@blueprint.post("/billing-address")
+@for_tenant("owner")
+@form_of("topups.address")
+def set_address(access: Access) -> str:
+    if field("country") not in _countries():
+        raise Invalid("country must be one from the list", "country")
+    required = [check_name(field(name), name) for name in ("line1", "city")]
+    optional = [field(name) and check_name(field(name), name) for name in ("state", "postal_code")]
+    line1, city, state, postal_code = *required, *optional
+    given = customers.Address(line1, city, state, postal_code, field("country"))
+    payments.set_address(actor(), access.tenant, given)
+    return "The address is saved. Any invoice that was waiting for it is being sent."
