@@ -2,12 +2,20 @@
 
 from flask import current_app, request
 
+from engine.core.database import Tx
+from engine.pricing.book import Edition, PriceBook
 from portal.runtime import Runtime
 
 
 def runtime() -> Runtime:
     found: Runtime = current_app.extensions["turnledger"]
     return found
+
+
+def price_book(tx: Tx) -> Edition:
+    """The prices as they are now. The process keeps what it has read until they change."""
+    prices: PriceBook = current_app.extensions.setdefault("price book", PriceBook())
+    return prices.current(tx)
 
 
 def absolute(path: str) -> str:

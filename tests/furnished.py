@@ -83,6 +83,8 @@ def furnish(site, long=False):
         "number": site.sql("SELECT max(id) FROM outbox")[0][0],
         "token": token,
         "report": "model",
+        "table": "prices",
+        "price_id": 1,
         "filename": "app.css",
     }
 

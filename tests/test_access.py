@@ -31,9 +31,9 @@ ALLOWED = {
             account.disable_two_step overview.page history.usage_list history.usage_csv
             history.usage_detail history.ledger_list history.ledger_csv history.ledger_detail
             documents.invoice_list documents.invoice_detail documents.pay_invoice
-            documents.statement_list
+            documents.statement_list history.summary_csv
             documents.statement documents.statement_pdf topups.page topups.detail topups.receipt
-            limits.page team.page""",
+            limits.page team.page account.renew_recovery_codes""",
         ),
         (
             {"owner"},
@@ -47,14 +47,15 @@ ALLOWED = {
         ),
         (
             STAFF,
-            """staff.home staff.tenant staff.unreported_holds reports.finance
+            """staff.home staff.tenant staff.tenant_list staff.unreported_holds reports.finance
             reports.finance_csv reports.reconciliation admin.prices""",
         ),
         (
             {"operator"},
-            """reports.audit admin.new_tenant admin.create_tenant admin.change_tenant admin.suspend
+            """audit.page admin.withdraw_price
+            admin.new_tenant admin.create_tenant admin.change_tenant admin.suspend
             admin.key_list admin.create_key admin.revoke_key admin.add_price admin.add_meter
-            admin.add_same_as
+            admin.add_same_as admin.test_endpoint admin.resend
             admin.add_exchange_rate admin.staff_list admin.invite admin.withdraw admin.change
             admin.webhooks admin.add_endpoint admin.remove_endpoint admin.look admin.change_look""",
         ),
@@ -70,7 +71,11 @@ SCOPES = {
             get_topup list_invoices list_budgets""",
         ),
         ("manage", "start_topup create_portal_link set_budget remove_budget"),
-        ("untied", "create_tenant change_tenant add_price add_meter add_exchange_rate"),
+        (
+            "untied",
+            """create_tenant change_tenant add_price add_meter add_exchange_rate list_tenants
+            list_prices list_meters withdraw_price withdraw_meter_price""",
+        ),
     ]
     for name in names.split()
 }

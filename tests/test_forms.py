@@ -1,18 +1,9 @@
 """Forms survive people: sent twice, opened earlier, or filled in wrongly."""
 
-import html
 import re
 
 from tests.harness import PASSWORD, Browser, race
-
-
-def opened(browser, page, action):
-    """The values that a browser would send from the page's form, untouched."""
-    text = browser.get(page).text
-    form = re.search(rf'<form method="post" action="{re.escape(action)}".*?</form>', text, re.S)[0]
-    inputs = re.findall(r'<input[^>]* name="([^"]+)"[^>]* value="([^"]*)"', form)
-    chosen = re.findall(r'<select[^>]* name="([^"]+)".*?value="([^"]*)" selected', form, re.S)
-    return {name: html.unescape(value) for name, value in inputs + chosen}
+from tests.pages import opened
 
 
 def twin(browser):

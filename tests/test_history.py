@@ -1,12 +1,9 @@
 """Filters, exports, statements and reports: the same rows always have the same total."""
 
-import csv
 import hashlib
 import io
-import random
 import re
 import struct
-from collections import Counter
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from html import unescape
@@ -18,8 +15,11 @@ from pypdf import PdfReader
 
 from engine.core import pacing
 from engine.core.periods import DAY, day_of, month_of, previous_month, start_of, utcnow
-from engine.reporting import digest, export, ledger, summary, usage
+from engine.pricing.book import Edition
+from engine.reporting import digest, export, ledger, model_names
+from engine.reporting.filters import Filter
 from tests.harness import Site, event, turn, usd
+from tests.pages import amounts_on, rows_of, total_on
 
 HOSTILE = [
     '=HYPERLINK("http://x","y")',
@@ -93,23 +93,6 @@ def books(postgres, tmp_path_factory):
     site.owner = site.browser("owner", tenant)
     yield site
     site.close()
-
-
-def rows_of(reply):
-    assert reply.content.startswith(b"\xef\xbb\xbf")
-    return list(csv.DictReader(io.StringIO(reply.content.decode("utf-8-sig"), newline="")))
-
-
-def amounts_on(page):
-    """Each amount exactly: as it is shown or, where that is rounded, as it is on hover."""
-    found = re.findall(r'class="money"(?: title="Exactly ([^"]+)")?>([^<]+)<', page)
-    return [
-        Decimal(re.sub("[$,+]", "", hover or shown).replace("−", "-")) for hover, shown in found
-    ]
-
-
-def total_on(page):
-    return amounts_on(page.partition('id="total"')[2])[0]
 
 
 TODAY = utcnow().date()
@@ -273,10 +256,12 @@ def test_text_stays_text_in_spreadsheets_and_pages(books):
 def test_an_export_in_many_chunks_loses_and_repeats_nothing(books, monkeypatch):
     def text():
         reader = lambda: books.runtime.portal.transaction(tenant=books.subject.key)  # noqa: E731
+        with reader() as tx:
+            names = model_names.of_tenant(tx, Edition(tx, 0), books.subject)
         span = ledger.Range(books.subject.key, 0, 10**6)
         return "".join(
             [
-                *export.usage_csv(reader, books.subject, usage.Filter()),
+                *export.usage_csv(reader, books.subject, names, Filter()),
                 *export.ledger_csv(reader, span),
             ]
         )
@@ -290,35 +275,12 @@ def test_an_export_in_many_chunks_loses_and_repeats_nothing(books, monkeypatch):
 def test_a_long_read_rests_only_while_the_server_writes_heavily(books, monkeypatch, busy):
     rests = []
     monkeypatch.setattr(pacing, "time", Mock(monotonic=count(step=60).__next__, sleep=rests.append))
-    monkeypatch.setattr(pacing, "BUSY_WAL_BYTES_A_SECOND", 1 if busy else 10**9)
+    monkeypatch.setattr(pacing, "BUSY_WRITES_A_SECOND", 0 if busy else 10**9)
 
     with pacing.giving_way(books.runtime.portal.transaction(read_only=True)):
         books.billing.debit([turn(books.tenant("1"))])
 
     assert rests == ([240] if busy else [])
-
-
-def test_usage_by_end_user_is_exact_for_any_dates(site):
-    tenant, today, chance = site.tenant("100"), utcnow().date(), random.Random(7)
-    days = [today - n * DAY for n in range(1, 100)]
-    used = [(chance.choice(days), chance.choice([None, *"abcdefgh"])) for _ in range(300)]
-    turns = [turn(tenant, "0.01", occurred_at=start_of(day, UTC), user=user) for day, user in used]
-    site.billing.debit(turns[:250])
-    site.roll_up()
-    site.billing.debit(turns[250:])
-
-    for _ in range(200):
-        start, end = sorted(chance.choices(days, k=2))
-        after, limit = chance.choice([None, "", "c"]), chance.choice([3, 20])
-        counts = Counter(user or "" for day, user in used if start <= day <= end)
-        expected = [
-            summary.Group(user or None, n, n * usd("0.01"))
-            for user, n in sorted(counts.items())
-            if after is None or user > after
-        ]
-        with site.runtime.portal.transaction(tenant=tenant.key) as tx:
-            found = summary.grouped(tx, tenant, "user", usage.Filter(start, end), after, limit)
-        assert found == expected[:limit]
 
 
 @pytest.mark.parametrize("path", ["usage", "ledger"])

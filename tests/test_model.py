@@ -22,7 +22,8 @@ from engine.errors import Conflict
 from engine.invoicing import closing
 from engine.outcomes import Billed, Duplicate, Held, Refused, Taken
 from engine.payments import settlement
-from engine.reporting import usage
+from engine.reporting.filters import Filter
+from engine.reporting.summary import totals as usage_totals
 from engine.tenants import tenants, wallets
 from tests.harness import event, hold, turn
 
@@ -256,7 +257,7 @@ def test_the_engine_follows_the_model(new_site):
                 for tenant, model in zip(self.tenants, self.models, strict=True):
                     wallet, totals = (
                         wallets.standing(tx, tenant.key, self.now),
-                        usage.totals(tx, tenant, usage.Filter()),
+                        usage_totals(tx, tenant, Filter()),
                     )
                     assert (wallet.balance, wallet.held) == (model.balance, model.held(self.now))
                     assert wallet.unpaid == sum(charge for _, charge, _ in model.unpaid.values())

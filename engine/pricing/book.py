@@ -9,7 +9,15 @@ from sqlalchemy import ColumnElement, select
 
 from engine.core import deployment
 from engine.core.database import Tx
-from engine.core.models.prices import ExchangeRate, Markup, Meter, Price, PriceRates
+from engine.core.models.price_withdrawals import PriceWithdrawal
+from engine.core.models.prices import (
+    ExchangeRate,
+    Markup,
+    Meter,
+    Price,
+    PriceBookVersion,
+    PriceRates,
+)
 from engine.errors import UnknownMeter, UnknownModel
 from engine.pricing import names, rates
 from engine.pricing.versions import History, ModelPrices, SameAs, Version, in_force
@@ -66,16 +74,20 @@ class Edition:
         pin = tx.scalars(select(Markup).order_by(Markup.pinned_at.desc()).limit(1)).one()
         self.markup, self.minimum = pin.markup, pin.minimum
         self.markup_ratio = self.markup.as_integer_ratio()
+        withdrawals = select(PriceWithdrawal.withdrawn_from, PriceWithdrawal.id)
+        self.withdrawn = {(table, number) for table, number in tx.execute(withdrawals)}
         self.exchange_rates = [
             Dated(rate.id, rate.per_usd, rate.effective_from)
             for rate in tx.scalars(
                 select(ExchangeRate).order_by(ExchangeRate.effective_from, ExchangeRate.id)
             )
+            if (ExchangeRate.__tablename__, rate.id) not in self.withdrawn
         ]
         self._meters: dict[str, list[Dated]] = {}
         for meter in tx.scalars(select(Meter).order_by(Meter.effective_from, Meter.id)):
-            dated = Dated(meter.id, meter.unit_price, meter.effective_from)
-            self._meters.setdefault(meter.event_type, []).append(dated)
+            if (Meter.__tablename__, meter.id) not in self.withdrawn:
+                dated = Dated(meter.id, meter.unit_price, meter.effective_from)
+                self._meters.setdefault(meter.event_type, []).append(dated)
         self._own: dict[str, list[_Entry]] | None = None
         self._listed_providers: frozenset[str] | None = None
         self._catalogues: dict[str, _Catalogue] = {}
@@ -201,7 +213,9 @@ class Edition:
 
     def _own_prices(self, tx: Tx) -> dict[str, list[_Entry]]:
         if self._own is None:
-            self._own = _Catalogue(_entries(tx, Price.source == "operator")).by_name
+            own = _entries(tx, Price.source == "operator")
+            live = [entry for entry in own if (Price.__tablename__, entry.id) not in self.withdrawn]
+            self._own = _Catalogue(live).by_name
         return self._own
 
     def _providers(self, tx: Tx) -> frozenset[str]:
@@ -236,6 +250,9 @@ def _entries(tx: Tx, which: ColumnElement[bool]) -> list[_Entry]:
 class PriceBook:
     def __init__(self) -> None:
         self._edition: Edition | None = None
+
+    def current(self, tx: Tx) -> Edition:
+        return self.at_version(tx, tx.scalars(select(PriceBookVersion.version)).one())
 
     def at_version(self, tx: Tx, version: int) -> Edition:
         edition = self._edition

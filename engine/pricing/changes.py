@@ -1,22 +1,24 @@
 """Adding to the price book. Nothing in it is ever changed or removed."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import asdict, replace
 from sqlalchemy import insert, select, update
 
 from engine.core.database import Tx
+from engine.core.models.price_withdrawals import PriceWithdrawal
 from engine.core.models.prices import ExchangeRate, Meter, Price, PriceBookVersion, PriceRates
 from engine.core.periods import utcnow
-from engine.errors import Invalid
+from engine.errors import Conflict, Invalid, NotFound
 from engine.money import parse_decimal
-from engine.pricing import own_prices, rates
+from engine.pricing import listing, own_prices, rates
 from engine.pricing.book import Edition
+from engine.pricing.listing import Listed, PriceState
 from engine.pricing.rates import Terms
 from engine.pricing.versions import in_force
 
@@ -127,6 +129,28 @@ def add_exchange_rate(tx: Tx, per_usd: str, start: datetime | None = None) -> da
     start = _start(start, not book.exchange_rates)
     tx.add(ExchangeRate(per_usd=rate, effective_from=start))
     return start
+
+
+def withdraw(tx: Tx, table: str, number: int) -> Price | Meter | ExchangeRate | None:
+    """Call off a scheduled row of `table`. Returns it, or None if that was done before."""
+    book = _open_book(tx)
+    # Like a new price, a withdrawal must reach every process before it matters.
+    soon = utcnow() + LEAD
+    lists: dict[str, Callable[[Tx, Edition, datetime], Sequence[Listed[Any]]]] = {
+        Price.__tablename__: listing.own_prices,
+        Meter.__tablename__: listing.meters,
+        ExchangeRate.__tablename__: listing.exchange_rates,
+    }
+    found = next((each for each in lists[table](tx, book, soon) if each.row.id == number), None)
+    if found is None:
+        raise NotFound("there is no such price")
+    if found.state == PriceState.WITHDRAWN:
+        return None
+    if found.state != PriceState.SCHEDULED:
+        raise Conflict("that price has taken effect, so it cannot be withdrawn; add a new one")
+    tx.add(PriceWithdrawal(withdrawn_from=table, id=number))
+    row: Price | Meter | ExchangeRate = found.row
+    return row
 
 
 @dataclass(frozen=True, slots=True)

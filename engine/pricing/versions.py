@@ -79,18 +79,19 @@ class ModelPrices:
         self._first = min((history[0] for history in self._histories), key=lambda v: v.price_id)
 
     def version(self, at: datetime) -> Version:
-        found = self._own_or_listed(at)
+        found = self.entry(at)
         return found.target.version(at) if isinstance(found, SameAs) else found
 
     def canonical(self, at: datetime) -> tuple[str, str]:
         """The provider and model that this name stands for, whatever its spelling or price."""
-        found = self._own_or_listed(at)
+        found = self.entry(at)
         if isinstance(found, SameAs):
             return found.target.canonical(at)
         found = self.listed[-1] if self.listed else found
         return providers.canonical(found.provider), found.model
 
-    def _own_or_listed(self, at: datetime) -> Version | SameAs:
+    def entry(self, at: datetime) -> Version | SameAs:
+        """The price that applies, which may only name another."""
         for history in self._histories:
             # A model's first price covers earlier turns, and no later one does.
             if history[0].effective_from <= at or history[0] is self._first:

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
 
+import msgspec
+
 from engine.core.database import Tx
+from engine.core.models.books import Usage
 from engine.core.models.prices import Price, PriceRates
-from engine.metering.usage_rows import Usage
 from engine.money import EXACT, UNIT, Nanos
 from engine.pricing import rates, sale_prices
 from engine.pricing.cost import Extra
@@ -43,7 +45,7 @@ def explain(tx: Tx, row: Usage) -> Explanation:
         label = "Priced from the provider's own report of this call"
         return _balanced(row, [ChargeLine(label, math.floor(Fraction(sale) * UNIT))])
 
-    extras = row.extras or []
+    extras = msgspec.convert(row.extras or [], list[Extra])
     wanted = PriceRates.id.in_({row.rate_id, *(extra.rate_id for extra in extras)})
     by_id = {each.id: each for each in rates.load(tx, wanted)}
     main = by_id[row.rate_id]

@@ -6,33 +6,37 @@ holds back no clean-up; the rows are append-only and cut off by number, so the f
 
 import csv
 import io
-import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
-from engine.core import ids
+from sqlalchemy import Select
+from sqlalchemy.dialects.postgresql import psycopg
+
+from engine.core import formulas, ids
 from engine.core.database import Tx
 from engine.core.models.tenants import Tenant
 from engine.core.pacing import giving_way
+from engine.core.paging import Window
+from engine.core.plain_sql import as_json
 from engine.pricing.sale_prices import EXTRA_LINES, EXTRA_RATE, REPORTED, sold
+from engine.reporting import ledger, usage
+from engine.reporting.filters import Filter
 from engine.reporting.ledger import Range
-from engine.reporting.usage import Filter
+from engine.reporting.model_names import ModelNames
 from engine.usage.counts import MAIN
 
 Reader: TypeAlias = Callable[[], AbstractContextManager[Tx]]
 
 CHUNK = 10_000
 BOM = "\ufeff"
-_FORMULA_SIGNS = "-=+@＝＋－＠"
+_DIALECT = psycopg.dialect()  # type: ignore[no-untyped-call]
 
 
 def _text(sql: str) -> str:
     """A cell of someone's text. An apostrophe keeps a spreadsheet from reading a formula."""
-    guard = (
-        f"CASE WHEN strpos('{_FORMULA_SIGNS}', left(ltrim({sql}), 1)) > 0 THEN '\"''' ELSE '\"' END"
-    )
-    return f"({guard} || replace({sql}, '\"', '\"\"') || '\"')"
+    opening = f"""CASE WHEN {formulas.is_risky_sql(sql)} THEN '"''' ELSE '"' END"""
+    return f"""({opening} || replace({sql}, '"', '""') || '"')"""
 
 
 def _amount(sql: str) -> str:
@@ -59,6 +63,7 @@ def _usage_cells(tenant: int) -> dict[str, str]:
         f"string_agg(concat(x.kind, ' ' || x.model, ': ', x.count, ' at ', {extra_price}), '; ')"
     )
     other = extras.format(f"sum(x.count * {extra_price}) * 0.000001")
+    canonical = "coalesce(%(renamed)s::jsonb ->> u.item, u.item)"
     return {
         "id": _id(ids.USAGE, tenant, "u.id"),
         "event_id": _text("u.event_id"),
@@ -82,6 +87,7 @@ def _usage_cells(tenant: int) -> dict[str, str]:
         "estimated": "u.estimated::text",
         "late": "u.late::text",
         "ledger_entry_id": _id(ids.ENTRY, tenant, "u.entry_id"),
+        "canonical_model": f"CASE WHEN u.meter_id IS NULL THEN {_text(canonical)} END",
     }
 
 
@@ -104,62 +110,78 @@ def _ledger_cells(tenant: int) -> dict[str, str]:
     }
 
 
+def _compiled(query: Select[Any]) -> tuple[str, dict[str, Any]]:
+    compiled = query.compile(dialect=_DIALECT)
+    return str(compiled), dict(compiled.params or {})
+
+
 def _chunks(
-    reader: Reader, cells: dict[str, str], sql: Callable[[bool], str], params: dict[str, Any]
+    reader: Reader,
+    cells: dict[str, str],
+    rows: Callable[[Window], Select[Any]],
+    source: str,
+    key: tuple[str, ...],
+    params: dict[str, Any],
 ) -> Iterator[str]:
-    """`sql(resumed)` selects a chunk's lines with the two parts of their key."""
+    """`rows` selects a window's rows, which take the place of `{}` in `source`. `key` is SQL for
+    the parts of the window's cursor."""
     yield BOM + ",".join(cells) + "\r\n"
-    resumed = False
+    cursor = None
     while True:
+        # A window reads one row more than its limit.
+        chunk, own = _compiled(rows(Window(CHUNK - 1, cursor)))
         with giving_way(reader()) as tx:
             tx.plain.run("SET LOCAL DateStyle = ISO")
-            text, count, last = tx.plain.tuples(
-                f"""SELECT string_agg(line, E'\\r\\n'), count(*), min(ARRAY[at, id])
-                    FROM ({sql(resumed)}) chunk (line, at, id)""",
-                params,
-            )[0]
+            [(text, count, last)] = tx.plain.tuples(
+                f"""SELECT string_agg(line, E'\\r\\n'), count(*), min(key) FROM (
+                        SELECT {_line(cells.values())}, ARRAY[{", ".join(key)}]
+                        FROM {source.replace("{}", chunk, 1)}) lines (line, key)""",
+                params | own,
+            )
         if count:
             yield text + "\r\n"
         if count < CHUNK:
             return
-        params, resumed = params | {"at": last[0], "id": last[1]}, True
+        cursor = "_".join(map(str, last))
 
 
-def usage_csv(
-    reader: Reader, tenant: Tenant, wanted: Filter, *, as_ledger: bool = False
+def _of_usage(
+    reader: Reader, tenant: Tenant, wanted: Filter, cells: dict[str, str], join: str, **params: Any
 ) -> Iterator[str]:
-    """The matching rows, newest first; with `as_ledger`, their ledger entries."""
     with reader() as tx:
-        last = tx.plain.value("SELECT last_id FROM wallets WHERE tenant = %s", [tenant.key])
-    cells = _ledger_cells(tenant.key) if as_ledger else _usage_cells(tenant.key)
-    entries = "JOIN ledger_entries e ON e.tenant = %(tenant)s AND e.id = u.entry_id"
-    source, lead = wanted.source()
-    at = "'epoch'::timestamptz + %(at)s * interval '1 microsecond'"
+        last = ledger.last_number(tx, tenant.key)
+    return _chunks(
+        reader,
+        cells,
+        lambda window: usage.in_order(tenant, wanted, window, last),
+        f"({{}}) u {join} ORDER BY u.occurred_at DESC, u.id DESC",
+        ("(extract(epoch FROM u.occurred_at) * 1000000)::bigint", "u.id"),
+        params,
+    )
 
-    def sql(resumed: bool) -> str:
-        rest = (
-            f"AND {lead}.occurred_at <= {at} AND ({lead}.occurred_at, {lead}.id) < ({at}, %(id)s)"
-        )
-        return f"""
-            SELECT {_line(cells.values())},
-                   (extract(epoch FROM u.occurred_at) * 1000000)::bigint, u.id
-            FROM (SELECT u.* FROM {source} AND u.id + 0 <= %(last)s {rest if resumed else ""}
-                  ORDER BY {lead}.occurred_at DESC, {lead}.id DESC LIMIT {CHUNK}) u
-            {entries if as_ledger else _SALE_PRICES}
-            ORDER BY u.occurred_at DESC, u.id DESC"""
 
-    return _chunks(reader, cells, sql, wanted.params(tenant) | {"last": last})
+def usage_csv(reader: Reader, tenant: Tenant, names: ModelNames, wanted: Filter) -> Iterator[str]:
+    """The matching rows, newest first."""
+    renamed = {item: name for item, name in names.canonical.items() if name != item}
+    cells = _usage_cells(tenant.key)
+    return _of_usage(reader, tenant, wanted, cells, _SALE_PRICES, renamed=as_json(renamed))
+
+
+def entries_of_usage_csv(reader: Reader, tenant: Tenant, wanted: Filter) -> Iterator[str]:
+    """The ledger entries of the matching rows."""
+    join = f"JOIN ledger_entries e ON e.tenant = {tenant.key:d} AND e.id = u.entry_id"
+    return _of_usage(reader, tenant, wanted, _ledger_cells(tenant.key), join)
 
 
 def ledger_csv(reader: Reader, span: Range) -> Iterator[str]:
-    cells = _ledger_cells(span.tenant)
-
-    def sql(resumed: bool) -> str:
-        return f"""SELECT {_line(cells.values())}, 0::bigint, id FROM ledger_entries e
-                   WHERE {span.where()} {"AND id < %(id)s" if resumed else ""}
-                   ORDER BY id DESC LIMIT {CHUNK}"""
-
-    return _chunks(reader, cells, sql, span.params())
+    return _chunks(
+        reader,
+        _ledger_cells(span.tenant_key),
+        lambda window: ledger.in_order(span, window),
+        "({}) e ORDER BY e.id DESC",
+        ("e.id",),
+        {},
+    )
 
 
 class Number(str):
@@ -172,7 +194,5 @@ def table_csv(header: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
     writer = csv.writer(out)
     writer.writerow(header)
     for row in rows:
-        writer.writerow(
-            f"'{c}" if type(c) is str and re.match(f" *[{_FORMULA_SIGNS}]", c) else c for c in row
-        )
+        writer.writerow(formulas.defuse(cell) if type(cell) is str else cell for cell in row)
     return BOM + out.getvalue()

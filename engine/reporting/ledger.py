@@ -1,125 +1,126 @@
 """Reading a tenant's ledger, and its monthly statements."""
 
-from dataclasses import dataclass
-from datetime import date, datetime
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import date
+
+from sqlalchemy import BigInteger, Select, bindparam, case, func, literal, select, true
 
 from engine.core import ids
 from engine.core.database import Tx
-from engine.core.models.tenants import Tenant
-from engine.core.paging import Page, Window, page_of
+from engine.core.models.books import Entry
+from engine.core.models.tenants import Tenant, Wallet
+from engine.core.paging import Page, Window, keyset, page_of
 from engine.core.periods import DAY, next_month, start_of
-from engine.core.plain_sql import Model
 from engine.errors import NotFound
 from engine.money import Nanos
 from engine.reporting import digest
-from engine.reporting.usage import FIRST_DAY, LAST_DAY
+from engine.reporting.filters import FIRST_DAY, LAST_DAY
 
 KINDS = ("topup", "usage", "refund", "dispute", "reinstatement")
 
-
-class Entry(Model):
-    table = "ledger_entries"
-    tenant: int
-    id: int
-    seq: int
-    kind: str
-    amount: Nanos
-    balance_after: Nanos
-    posted_at: datetime
-    usage_id: int | None
-    topup_id: str | None
-
-    @property
-    def public_id(self) -> str:
-        return ids.public(ids.ENTRY, self.tenant, self.id)
-
-    @property
-    def public_usage_id(self) -> str | None:
-        return None if self.usage_id is None else ids.public(ids.USAGE, self.tenant, self.usage_id)
+# Naming this lets a query use the small index of the entries that are not usage.
+_IS_PAYMENT = Entry.topup_id.is_not(None)
 
 
 @dataclass(frozen=True, slots=True)
 class Range:
     """The entries numbered above `after` and up to `upto`, of one kind or of all."""
 
-    tenant: int
+    tenant_key: int
     after: int
     upto: int
     kind: str | None = None
 
-    def params(self) -> dict[str, object]:
-        return {"tenant": self.tenant, "after": self.after, "upto": self.upto, "kind": self.kind}
-
-    def where(self) -> str:
-        sql = "tenant = %(tenant)s AND id > %(after)s AND id <= %(upto)s"
+    def entries(self) -> Select[Entry]:
+        found = select(Entry).where(
+            Entry.tenant_key == self.tenant_key, Entry.id > self.after, Entry.id <= self.upto
+        )
         if self.kind is None:
-            return sql
-        indexed = "" if self.kind == "usage" else "AND topup_id IS NOT NULL"
-        return f"{sql} AND kind = %(kind)s {indexed}"
+            return found
+        return found.where(Entry.kind == self.kind, true() if self.kind == "usage" else _IS_PAYMENT)
 
 
-# Entries are posted in the order of their numbers, so a search by halves needs no time index.
-# OFFSET 0 makes `middle` a plain value: row security keeps arithmetic out of an index look-up.
-_LAST_BEFORE = """
-    WITH RECURSIVE halves (low, high) AS (
-        SELECT 0::bigint, %(last)s::bigint
-        UNION ALL
-        SELECT CASE WHEN early THEN middle ELSE low END,
-               CASE WHEN early THEN high ELSE middle - 1 END
-        FROM halves, LATERAL (SELECT (low + high + 1) / 2 AS middle OFFSET 0) m, LATERAL (
-            SELECT coalesce((SELECT posted_at < %(moment)s FROM ledger_entries
-                             WHERE tenant = %(tenant)s AND id <= middle
-                             ORDER BY id DESC LIMIT 1), true) AS early OFFSET 0) e
-        WHERE low < high)
-    SELECT max(low) FROM halves"""
+def _search_by_halves() -> Select[int]:
+    """The number of the last entry that was posted before `moment`, or else 0.
+
+    Entries are posted in the order of their numbers, so this needs no index by time. OFFSET 0
+    makes each step's result a plain value: row security keeps arithmetic out of an index look-up.
+    """
+    ends = literal(0, BigInteger).label("low"), bindparam("last", type_=BigInteger).label("high")
+    halves = select(*ends).cte("halves", recursive=True)
+    low, high = halves.c.low, halves.c.high
+    split = select(((low + high + 1) // 2).label("middle")).correlate(halves).offset(0).lateral()
+    middle = split.c.middle
+    before = (
+        select(Entry.posted_at < bindparam("moment"))
+        .where(Entry.tenant_key == bindparam("tenant_key"), Entry.id <= middle)
+        .order_by(Entry.id.desc())
+        .limit(1)
+        .correlate(split)
+    )
+    probe = select(func.coalesce(before.scalar_subquery(), True).label("early")).offset(0).lateral()
+    early = probe.c.early
+    step = select(case((early, middle), else_=low), case((early, high), else_=middle - 1))
+    step = step.select_from(halves.join(split, true()).join(probe, true())).where(low < high)
+    return select(func.max(halves.union_all(step).c.low))
+
+
+_LAST_BEFORE = _search_by_halves()
+
+
+def last_number(tx: Tx, tenant_key: int) -> int:
+    """Every usage row and entry up to this number is committed."""
+    return tx.scalars(select(Wallet.last_id).where(Wallet.tenant_key == tenant_key)).one()
+
+
+def _last_before(tx: Tx, tenant: Tenant, last: int, day: date) -> int:
+    moment = start_of(max(day, FIRST_DAY), tenant.zone)
+    return tx.scalars(
+        _LAST_BEFORE, {"tenant_key": tenant.key, "last": last, "moment": moment}
+    ).one()
 
 
 def between(
     tx: Tx, tenant: Tenant, start: date | None, end: date | None, kind: str | None = None
 ) -> Range:
     """The entries posted on these days of the tenant's, both included."""
-    last = tx.plain.value("SELECT last_id FROM wallets WHERE tenant = %s", [tenant.key])
-
-    def before(day: date) -> int:
-        moment = start_of(max(day, FIRST_DAY), tenant.zone)
-        return int(
-            tx.plain.value(_LAST_BEFORE, {"tenant": tenant.key, "last": last, "moment": moment})
-        )
-
-    after = before(start) if start else 0
-    upto = before(min(end, LAST_DAY) + DAY) if end else last
+    last = last_number(tx, tenant.key)
+    after = _last_before(tx, tenant, last, start) if start else 0
+    upto = _last_before(tx, tenant, last, min(end, LAST_DAY) + DAY) if end else last
     return Range(tenant.key, after, max(upto, after), kind)
 
 
+def of_months(tx: Tx, tenant: Tenant, months: Sequence[date]) -> dict[date, Range]:
+    last = last_number(tx, tenant.key)
+    edges = {d: _last_before(tx, tenant, last, d) for d in {*months, *map(next_month, months)}}
+    return {month: Range(tenant.key, edges[month], edges[next_month(month)]) for month in months}
+
+
+def in_order(span: Range, window: Window) -> Select[Entry]:
+    return keyset(span.entries(), window, [Entry.id], window.key(1))
+
+
 def page(tx: Tx, span: Range, window: Window) -> Page[Entry]:
-    key = window.key(1)
-    rest = f"AND id {window.beyond} {key[0]:d}" if key else ""
-    found = tx.plain.select(
-        Entry,
-        f"WHERE {span.where()} {rest} ORDER BY id {window.order} LIMIT {window.limit + 1:d}",
-        span.params(),
-    )
-    return page_of(found, window, lambda entry: str(entry.id))
+    return page_of(list(tx.scalars(in_order(span, window))), window, lambda entry: str(entry.id))
 
 
-def by_numbers(tx: Tx, tenant: int, numbers: list[int]) -> list[Entry]:
-    found = tx.plain.select(
-        Entry, "WHERE tenant = %s AND id = ANY (%s::bigint[])", [tenant, numbers]
-    )
+def by_numbers(tx: Tx, tenant_key: int, numbers: list[int]) -> list[Entry]:
+    """In the order given."""
+    found = tx.scalars(select(Entry).where(Entry.tenant_key == tenant_key, Entry.id.in_(numbers)))
     return sorted(found, key=lambda entry: numbers.index(entry.id))
 
 
-def get(tx: Tx, tenant: int, entry_id: str) -> Entry:
-    number = ids.number(entry_id, ids.ENTRY, tenant)
-    if number is None or not (found := by_numbers(tx, tenant, [number])):
+def get(tx: Tx, tenant_key: int, entry_id: str) -> Entry:
+    number = ids.number(entry_id, ids.ENTRY, tenant_key)
+    if number is None or (entry := tx.get(Entry, (tenant_key, number))) is None:
         raise NotFound("there is no such ledger entry")
-    return found[0]
+    return entry
 
 
-def of_topup(tx: Tx, tenant: int, topup_id: str) -> list[Entry]:
-    return tx.plain.select(
-        Entry, "WHERE tenant = %s AND topup_id = %s ORDER BY id", [tenant, topup_id]
-    )
+def of_topup(tx: Tx, tenant_key: int, topup_id: str) -> list[Entry]:
+    found = select(Entry).where(Entry.tenant_key == tenant_key, Entry.topup_id == topup_id)
+    return list(tx.scalars(found.order_by(Entry.id)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,22 +147,23 @@ class Movement:
         return -sum(self.amounts[kind] for kind in ("refund", "dispute", "reinstatement"))
 
 
+def _state_at(tx: Tx, tenant_key: int, number: int) -> tuple[int, Nanos]:
+    """How many entries there were at this number, and the balance."""
+    earlier = select(Entry.seq, Entry.balance_after).where(
+        Entry.tenant_key == tenant_key, Entry.id <= number
+    )
+    seq, balance = tx.execute(earlier.order_by(Entry.id.desc()).limit(1)).first() or (0, 0)
+    return seq, balance
+
+
 def movement(tx: Tx, span: Range) -> Movement:
     """Totals by kind. Usage is what the payments leave unexplained, so it is never summed."""
-
-    def state(number: int) -> tuple[int, Nanos]:
-        rest = "WHERE tenant = %s AND id <= %s ORDER BY id DESC LIMIT 1"
-        entry = tx.plain.find(Entry, rest, [span.tenant, number])
-        return (entry.seq, entry.balance_after) if entry else (0, 0)
-
-    (first_seq, opening), (last_seq, closing) = state(span.after), state(span.upto)
+    first_seq, opening = _state_at(tx, span.tenant_key, span.after)
+    last_seq, closing = _state_at(tx, span.tenant_key, span.upto)
     counts, amounts = dict.fromkeys(KINDS, 0), dict.fromkeys(KINDS, 0)
-    for kind, count, amount in tx.plain.tuples(
-        """SELECT kind, count(*), sum(amount) FROM ledger_entries
-           WHERE tenant = %(tenant)s AND id > %(after)s AND id <= %(upto)s AND topup_id IS NOT NULL
-           GROUP BY kind""",
-        span.params(),
-    ):
+    payments = replace(span, kind=None).entries().where(_IS_PAYMENT)
+    by_kind = payments.with_only_columns(Entry.kind, func.count(), func.sum(Entry.amount))
+    for kind, count, amount in tx.execute(by_kind.group_by(Entry.kind)):
         counts[kind], amounts[kind] = count, amount
     counts["usage"] = last_seq - first_seq - sum(counts.values())
     amounts["usage"] = closing - opening - sum(amounts.values())
@@ -176,14 +178,9 @@ class Statement:
     digest: str
 
 
-def of_month(tx: Tx, tenant: Tenant, month: date) -> Range:
-    return between(tx, tenant, month, next_month(month) - DAY)
-
-
 def statement(tx: Tx, tenant: Tenant, month: date) -> Statement:
     """By when each entry was posted."""
-    span = of_month(tx, tenant, month)
+    span = of_months(tx, tenant, [month])[month]
     moved = movement(tx, span)
-    rest = f"WHERE {span.where()} AND topup_id IS NOT NULL ORDER BY id"
-    payments = tx.plain.select(Entry, rest, span.params())
+    payments = list(tx.scalars(span.entries().where(_IS_PAYMENT).order_by(Entry.id)))
     return Statement(month, moved, payments, digest.up_to(tx, tenant.key, moved.last_seq).hex())

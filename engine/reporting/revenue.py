@@ -1,14 +1,22 @@
 """The operator's figures across tenants. Read them in one staff snapshot."""
 
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import date
 
+from sqlalchemy import Date, and_, cast, func, select
+
 from engine.core.database import Tx
+from engine.core.models.guard import UnpaidTurn
+from engine.core.models.invoices import Invoice
+from engine.core.models.payments import Payment, Topup
+from engine.core.models.tenants import Tenant, Wallet
 from engine.core.plain_sql import as_json
 from engine.money import Nanos
-from engine.reporting import rollups
-
-GROUPINGS = ("month", "model", "tenant")
+from engine.pricing.book import Edition
+from engine.reporting import model_names, rollups
+from engine.reporting.filters import FIRST_DAY, LAST_DAY
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,41 +34,82 @@ class Revenue:
         return self.charge - self.cost
 
 
-class Report:
-    """Months are each tenant's own, by when the usage occurred."""
+class RevenueReader:
+    """Months are each tenant's own, by when the usage occurred. What is not rolled up yet is read
+    once, for all the questions that follow."""
 
     def __init__(self, tx: Tx) -> None:
         self._tx = tx
         self._unrolled = as_json(rollups.revenue_rows(rollups.revenue(tx, rollups.pending(tx))))
 
-    def by(
-        self, grouping: str, month: date | None = None, limit: int | None = None
+    def by_month(self) -> list[Revenue]:
+        """Newest first."""
+        return self._sums("model", key="to_char(month, 'YYYY-MM')", order="1 DESC")
+
+    def by_model(self, book: Edition, month: date | None) -> list[Revenue]:
+        """Largest first, with all of a model's spellings as one."""
+        spelt = self._sums("model", month, month)
+        names = model_names.across_tenants(self._tx, book, (row.key for row in spelt))
+        return sorted(_renamed(spelt, names.__getitem__), key=lambda row: (-row.charge, row.key))
+
+    def by_tenant(
+        self, month: date | None, offset: int = 0, limit: int | None = None
     ) -> list[Revenue]:
-        """Months newest first; models and tenants by revenue."""
-        key = "to_char(month, 'YYYY-MM')" if grouping == "month" else "key"
+        """Largest first, under each tenant's id."""
+        rows = self._sums("tenant", month, month, offset=offset, limit=limit)
+        named = select(Tenant.key, Tenant.id)
+        if limit is not None:
+            named = named.where(Tenant.key.in_([int(row.key) for row in rows]))
+        ids = {str(key): tenant_id for key, tenant_id in self._tx.execute(named)}
+        return _renamed(rows, ids.__getitem__)
+
+    def top_tenants(self, since: date, limit: int) -> list[int]:
+        """The keys of those that have spent the most from this month on."""
+        return [int(row.key) for row in self._sums("tenant", since, limit=limit)]
+
+    def charges(self, month: date, tenant_keys: Sequence[int] | None = None) -> dict[int, Nanos]:
+        """What these tenants, or all of them, spent in a month."""
+        only = None if tenant_keys is None else [str(key) for key in tenant_keys]
+        return {int(row.key): row.charge for row in self._sums("tenant", month, month, only=only)}
+
+    def _sums(
+        self,
+        grouping: str,
+        first: date | None = None,
+        last: date | None = None,
+        *,
+        key: str = "key",
+        order: str = "4 DESC, 1",
+        offset: int = 0,
+        limit: int | None = None,
+        only: list[str] | None = None,
+    ) -> list[Revenue]:
         rows = self._tx.plain.tuples(
             f"""SELECT {key}, sum(count), sum(estimates), sum(charge), sum(cost) FROM (
                     SELECT * FROM revenue_rollups UNION ALL
                     SELECT * FROM json_populate_recordset(NULL::revenue_rollups, %(unrolled)s)) r
-                WHERE grouping = %(grouping)s {"AND month = %(month)s" if month else ""}
-                GROUP BY 1 ORDER BY {"1 DESC" if grouping == "month" else "4 DESC, 1"}
-                LIMIT %(limit)s""",
+                WHERE grouping = %(grouping)s AND month BETWEEN %(first)s AND %(last)s
+                      {"" if only is None else "AND key = ANY (%(only)s::text[])"}
+                GROUP BY 1 ORDER BY {order} OFFSET %(offset)s LIMIT %(limit)s""",
             {
                 "unrolled": self._unrolled,
-                "grouping": "tenant" if grouping == "tenant" else "model",
-                "month": month,
+                "grouping": grouping,
+                "first": first or FIRST_DAY,
+                "last": last or LAST_DAY,
+                "only": only,
+                "offset": offset,
                 "limit": limit,
             },
         )
-        if grouping == "tenant":
-            keys = [int(row[0]) for row in rows]
-            names = dict(
-                self._tx.plain.tuples(
-                    "SELECT tenant, id FROM tenants WHERE tenant = ANY (%s)", [keys]
-                )
-            )
-            rows = [(names[int(row[0])], *row[1:]) for row in rows]
         return [Revenue(*row) for row in rows]
+
+
+def _renamed(rows: list[Revenue], name_of: Callable[[str], str]) -> list[Revenue]:
+    """Rows that come to share a name are added up."""
+    figures: dict[str, list[tuple[int, int, Nanos, Nanos]]] = defaultdict(list)
+    for row in rows:
+        figures[name_of(row.key)].append((row.count, row.estimates, row.charge, row.cost))
+    return [Revenue(name, *map(sum, zip(*each, strict=True))) for name, each in figures.items()]
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,15 +124,21 @@ class Takings:
 
 
 def takings(tx: Tx) -> list[Takings]:
-    rows = tx.plain.tuples(
-        """SELECT date_trunc('month', p.confirmed_at AT TIME ZONE 'UTC')::date,
-                  sum(p.paid - p.tax), sum(p.discount), sum(p.tax),
-                  coalesce(sum(t.refunded + t.disputed), 0)
-           FROM payments p LEFT JOIN topups t
-               ON t.tenant = p.tenant AND t.id = p.topup_id AND t.refunded + t.disputed > 0
-           GROUP BY 1 ORDER BY 1 DESC"""
+    in_utc = func.timezone("UTC", Payment.confirmed_at)
+    month = cast(func.date_trunc("month", in_utc), Date).label("month")
+    undone = Topup.refunded + Topup.disputed
+    reversal = and_(
+        Topup.tenant_key == Payment.tenant_key, Topup.id == Payment.topup_id, undone > 0
     )
-    return [Takings(*row) for row in rows]
+    sums = select(
+        month,
+        func.sum(Payment.paid - Payment.tax),
+        func.sum(Payment.discount),
+        func.sum(Payment.tax),
+        func.coalesce(func.sum(undone), 0),
+    )
+    by_month = sums.outerjoin_from(Payment, Topup, reversal).group_by(month).order_by(month.desc())
+    return [Takings(*row) for row in tx.execute(by_month)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,10 +150,18 @@ class Position:
 
 
 def position(tx: Tx) -> Position:
-    [(unspent, overdrawn, accrued)] = tx.plain.tuples(
-        """SELECT coalesce(sum(greatest(balance, 0)), 0), coalesce(-sum(least(balance, 0)), 0),
-                  coalesce(sum(accrued), 0) FROM wallets"""
+    in_wallets = select(
+        func.sum(func.greatest(Wallet.balance, 0)),
+        func.sum(func.least(Wallet.balance, 0)),
+        func.sum(Wallet.accrued),
     )
-    unpaid = tx.plain.value("SELECT coalesce(sum(charge), 0) FROM unpaid_turns")
-    invoiced = tx.plain.value("SELECT coalesce(sum(total), 0) FROM invoices")
-    return Position(unspent, overdrawn, unpaid, accrued - invoiced)
+    unspent, overdrawn, accrued = (total or 0 for total in tx.execute(in_wallets).one())
+    unpaid = tx.scalar(select(func.sum(UnpaidTurn.charge))) or 0
+    invoiced = tx.scalar(select(func.sum(Invoice.total))) or 0
+    return Position(unspent, -overdrawn, unpaid, accrued - invoiced)
+
+
+def balances(tx: Tx) -> list[tuple[str, str, Nanos]]:
+    """Every tenant's id, name and balance."""
+    found = select(Tenant.id, Tenant.name, Wallet.balance).where(Wallet.tenant_key == Tenant.key)
+    return [tuple(row) for row in tx.execute(found.order_by(Tenant.id))]

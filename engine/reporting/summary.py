@@ -1,99 +1,124 @@
-"""A tenant's usage grouped by day, model or end user, read from the rollups."""
+"""A tenant's usage in total, and broken down by day, model, end user or tag."""
 
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from datetime import date
 
 from engine.core.database import Tx
 from engine.core.models.tenants import Tenant
-from engine.core.periods import DAY, month_of
 from engine.money import Nanos
-from engine.reporting import rollups
-from engine.reporting.usage import Filter
+from engine.reporting import sums
+from engine.reporting.filters import NO_USER, Filter
+from engine.reporting.model_names import ModelNames
+from engine.reporting.sums import By, Sum
 
 
 @dataclass(frozen=True, slots=True)
 class Group:
-    """`key` is None for the usage that names no end user."""
+    """`key` is a day in ISO form, a model or meter, an end user or `NO_USER`, or a tag."""
 
-    key: str | None
+    key: str
     count: int
     charge: Nanos
 
 
 @dataclass(frozen=True, slots=True)
-class DayOfItem:
-    day: date
-    item: str
-    metered: bool
+class Totals:
+    """`days` has the charge of each day with usage."""
+
     count: int
     charge: Nanos
+    days: dict[date, Nanos] = field(default_factory=dict)
 
 
-def by_day_and_item(tx: Tx, tenant: Tenant, start: date, end: date) -> list[DayOfItem]:
-    rows = tx.plain.tuples(
-        f"""SELECT day, item, metered, sum(count), sum(charge) FROM {rollups.facts("all")}
-            WHERE value = '' AND day BETWEEN %(start)s AND %(end)s GROUP BY 1, 2, 3""",
-        Filter(start, end).params(tenant),
-    )
-    return [DayOfItem(*row) for row in rows]
+def totals(tx: Tx, tenant: Tenant, wanted: Filter) -> Totals:
+    if wanted.claim is not None:
+        return Totals(wanted.claim.count, wanted.claim.amount)
+    found = sums.sums(tx, tenant, wanted, "day", daily=True)
+    days: Counter[date] = Counter()
+    for each in found:
+        days[each.day] += each.charge
+    return Totals(sum(each.events for each in found), days.total(), dict(+days))
 
 
-def top_users(tx: Tx, tenant: Tenant, since_month: date, limit: int) -> list[Group]:
-    rows = tx.plain.tuples(
-        f"""SELECT value, sum(count), sum(charge) FROM {rollups.facts("user_month")}
-            WHERE value > '' AND day >= %(month)s GROUP BY value ORDER BY 3 DESC, 1 LIMIT {limit:d}""",
-        {"tenant": tenant.key, "month": since_month},
-    )
-    return [Group(*row) for row in rows]
+@dataclass(frozen=True, slots=True)
+class Breakdown:
+    """The usage that matches a filter, in groups."""
+
+    tx: Tx
+    tenant: Tenant
+    names: ModelNames
+    wanted: Filter
+    by: By
+
+    def ranked(self, limit: int | None = None) -> list[Group]:
+        """Days newest first, and other groups by their charge."""
+        if self.by == "day":
+            return sorted(self._groups(), key=lambda group: group.key, reverse=True)[:limit]
+        if self.by == "user" and limit and self.wanted.user is self.wanted.event_id is None:
+            return top_users(self.tx, self.tenant, self.wanted, limit)
+        return _largest_first(self._groups())[:limit]
+
+    def listed(self, after: str | None, limit: int) -> list[Group]:
+        """Days newest first, and other groups by name, from the key after `after`."""
+        if self.by == "day":
+            return [group for group in self.ranked() if after is None or group.key < after][:limit]
+        if self.by == "model":
+            return [group for group in self._groups() if after is None or group.key > after][:limit]
+        # Names are summed a page at a time, so a page costs the same among any number of them.
+        found: list[Group] = []
+        while len(found) < limit:
+            names = sums.names(self.tx, self.tenant, self.wanted, self.by, after, limit)
+            found += self._groups(names) if names else []
+            if len(names) < limit:
+                break
+            after = names[-1]
+        return found[:limit]
+
+    def daily(self, keys: Sequence[str]) -> dict[str, Counter[date]]:
+        """Each of these groups' charge on each day."""
+        series: dict[str, Counter[date]] = {key: Counter() for key in keys}
+        only = None if self.by == "model" else keys
+        for each in sums.sums(self.tx, self.tenant, self.wanted, self.by, only, daily=True):
+            if (key := self._key(each)) in series:
+                series[key][each.day] += each.charge
+        return series
+
+    def _key(self, each: Sum) -> str:
+        if self.by == "day":
+            return each.day.isoformat()
+        return self.names[each.key] if self.by == "model" else each.key
+
+    def _groups(self, only: Sequence[str] | None = None) -> list[Group]:
+        found = sums.sums(self.tx, self.tenant, self.wanted, self.by, only, daily=self.by == "day")
+        return _grouped(found, self._key)
 
 
-def grouped(
-    tx: Tx, tenant: Tenant, by: str, span: Filter, after: str | None, limit: int
-) -> list[Group]:
-    """Days newest first; models and users by name. `after` is the last key already seen, and
-    '' for the group with no user."""
-    params = span.params(tenant)
-    if by == "user":
-        sql = _by_user(params["start"], params["end"], after is not None, limit)
-    else:
-        key, beyond, order = ("day::text", "<", "DESC") if by == "day" else ("item", ">", "ASC")
-        rest = f"AND {key} {beyond} %(last)s" if after is not None else ""
-        sql = f"""SELECT {key}, sum(count), sum(charge) FROM {rollups.facts("all")}
-                  WHERE value = '' AND day BETWEEN %(start)s AND %(end)s {rest}
-                  GROUP BY 1 ORDER BY 1 {order} LIMIT {limit:d}"""
-    return [Group(*row) for row in tx.plain.tuples(sql, params | {"last": after})]
+def top_users(tx: Tx, tenant: Tenant, wanted: Filter, limit: int) -> list[Group]:
+    """Users are summed in order of their ceilings, until no other could reach the list."""
+
+    def groups(users: list[str]) -> list[Group]:
+        return _grouped(sums.sums(tx, tenant, wanted, "user", users), lambda each: each.key)
+
+    ceilings = sums.user_ceilings(tx, tenant, wanted)
+    top, start, size = groups([NO_USER]), 0, 2 * limit
+    while start < len(ceilings) and (len(top) < limit or top[-1].charge <= ceilings[start][1]):
+        batch = [user for user, _ in ceilings[start : start + size]]
+        top = _largest_first(top + groups(batch))[:limit]
+        start, size = start + size, 3 * size
+    return top
 
 
-def _by_user(start: date, end: date, continued: bool, limit: int) -> str:
-    """Names are walked in order and summed one by one, so a page costs the same among any number."""
-    rest = "AND value > %(last)s" if continued else ""
-    parts = " UNION ALL ".join(
-        f"""SELECT {sign}count AS count, {sign}charge AS charge FROM {rollups.rolled(facet)}
-            WHERE value = names.value AND day >= '{since}' AND day < '{until}'"""
-        for facet, sign, since, until in _cover(start, end + DAY)
-    )
-    return f"""
-        SELECT nullif(value, ''), sum(count), sum(charge) FROM ((
-            SELECT value, count, charge FROM (
-                SELECT DISTINCT value FROM {rollups.rolled("user_month")}
-                WHERE day BETWEEN '{month_of(start)}' AND %(end)s {rest} ORDER BY value
-            ) names, LATERAL (
-                SELECT sum(count) AS count, sum(charge) AS charge FROM ({parts}) parts
-            ) sums WHERE count > 0 ORDER BY value LIMIT {limit:d})
-            UNION ALL
-            SELECT value, count, charge FROM {rollups.unrolled("user_day")}
-            WHERE day BETWEEN %(start)s AND %(end)s {rest}
-        ) page GROUP BY value ORDER BY value LIMIT {limit:d}"""
+def _grouped(found: Iterable[Sum], key_of: Callable[[Sum], str]) -> list[Group]:
+    """In order of their keys."""
+    counts: Counter[str] = Counter()
+    charges: Counter[str] = Counter()
+    for each in found:
+        counts[key := key_of(each)] += each.events
+        charges[key] += each.charge
+    return [Group(key, counts[key], charges[key]) for key in sorted(+counts)]
 
 
-def _cover(since: date, until: date) -> list[tuple[str, str, date, date]]:
-    """The fewest rollup rows that make up a span: the nearest whole months, with the days at
-    each end added or taken away."""
-    first, last = month_of(since + 14 * DAY), month_of(until + 14 * DAY)
-    if abs(first - since) + abs(until - last) >= until - since:
-        return [("user_day", "+", since, until)]
-    return [("user_month", "+", first, last)] + [
-        ("user_day", "+" if a < b else "-", min(a, b), max(a, b))
-        for a, b in [(since, first), (last, until)]
-        if a != b
-    ]
+def _largest_first(groups: Iterable[Group]) -> list[Group]:
+    return sorted(groups, key=lambda group: (-group.charge, group.key))

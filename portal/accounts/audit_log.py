@@ -1,10 +1,12 @@
 """The audit log. A change is recorded in the transaction that makes it."""
 
-from sqlalchemy import select
+from collections.abc import Iterable
+
+from sqlalchemy import func, select
 
 from engine.core.database import Tx
 from engine.core.paging import Page, Window, keyset, page_of
-from portal.accounts.models import AuditRecord
+from portal.accounts.models import ApiKey, AuditRecord
 
 
 def record(
@@ -26,11 +28,31 @@ def record(
     )
 
 
-def page(tx: Tx, window: Window, tenant: int | None, actor: str | None) -> Page[AuditRecord]:
+def page(
+    tx: Tx, window: Window, tenant: int | None, actor: str | None, action: str | None
+) -> Page[AuditRecord]:
     listed = select(AuditRecord)
-    if tenant is not None:
-        listed = listed.where(AuditRecord.tenant_key == tenant)
-    if actor is not None:
-        listed = listed.where(AuditRecord.actor == actor)
+    for column, wanted in [
+        (AuditRecord.tenant_key, tenant),
+        (AuditRecord.actor, actor),
+        (AuditRecord.action, action),
+    ]:
+        if wanted is not None:
+            listed = listed.where(column == wanted)
     found = tx.scalars(keyset(listed, window, [AuditRecord.id], window.key(1)))
     return page_of(list(found), window, lambda row: str(row.id))
+
+
+def actions(tx: Tx) -> list[str]:
+    """Each kind of action on record. It steps through the index, one look-up for each."""
+    first = select(func.min(AuditRecord.action).label("action"))
+    seen = first.cte("seen", recursive=True)
+    following = first.where(AuditRecord.action > seen.c.action).correlate(seen).scalar_subquery()
+    seen = seen.union_all(select(following).select_from(seen).where(seen.c.action.is_not(None)))
+    return [action for action in tx.scalars(select(seen.c.action)) if action]
+
+
+def key_names(tx: Tx, records: Iterable[AuditRecord]) -> dict[str, str]:
+    """The names of the API keys that acted in these records, by actor."""
+    acted = {row.actor.removeprefix("key ") for row in records}
+    return {f"key {k.id}": k.name for k in tx.scalars(select(ApiKey).where(ApiKey.id.in_(acted)))}

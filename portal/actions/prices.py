@@ -1,9 +1,10 @@
 """Changes to the price book. Each returns once a change that starts at once is in force."""
 
 from collections.abc import Callable, Mapping
-from datetime import datetime
+from datetime import UTC, datetime
 
 from engine.core.database import Tx
+from engine.core.models.prices import ExchangeRate, Meter, Price
 from engine.core.periods import utcnow
 from engine.core.validation import check_name
 from engine.pricing import changes
@@ -61,6 +62,25 @@ def add_exchange_rate(actor: Actor, per_usd: str, start: datetime | None) -> dat
     )
 
 
+def withdraw(actor: Actor, table: str, number: int) -> None:
+    with actor.within(None) as tx:
+        match row := changes.withdraw(tx, table, number):
+            case Price():
+                what = f"{row.provider} {row.model}"
+            case Meter():
+                what = f"The meter {row.event_type} at {row.unit_price}"
+            case ExchangeRate():
+                what = f"The exchange rate {row.per_usd}"
+            case None:
+                return
+        when = _moment(row.effective_from)
+        actor.record(tx, "price withdrawn", detail=f"{what}, which was to start on {when}")
+
+
+def _moment(at: datetime) -> str:
+    return f"{at.astimezone(UTC):%d %b %Y, %H:%M} UTC".lstrip("0")
+
+
 def sync_catalogue(actor: Actor, *, apply: bool) -> list[changes.Change]:
     # The catalogue is slow to import, and only this action needs it.
     from engine.pricing import catalogue
@@ -77,6 +97,6 @@ def sync_catalogue(actor: Actor, *, apply: bool) -> list[changes.Change]:
 def _add(actor: Actor, what: str, detail: str, add: Callable[[Tx], datetime]) -> datetime:
     with actor.within(None) as tx:
         start = add(tx)
-        actor.record(tx, f"{what} added", detail=f"{detail}, from {start.isoformat()}")
+        actor.record(tx, f"{what} added", detail=f"{detail}, from {_moment(start)}")
     changes.wait_until_in_force(start)
     return start

@@ -13,7 +13,7 @@ from engine.metering import budgets
 from engine.money import parse_amount
 from engine.payments.purchases import Purchase
 from portal.accounts import links
-from portal.actions import payments, prices, tenants
+from portal.actions import limits, payments, prices, tenants
 from portal.api import read, schemas
 from portal.api.operations import Call, operation
 from portal.context import absolute, runtime
@@ -144,9 +144,7 @@ def set_budget(call: Call, new: schemas.NewBudget) -> tuple[int, Any]:
     """Set a cap that the tenant's owner cannot lift."""
     tenant, amount = call.tenant(), parse_amount(new.amount, "amount")
     budget = budgets.Budget(tenant.key, "operator", new.period, new.user or "", amount)
-    with runtime().portal.transaction(tenant=tenant.key) as tx:
-        budgets.put(tx, budget)
-        call.record(tx, "budget set", tenant, msgspec.json.encode(new).decode())
+    limits.set_budget(call.actor, tenant, budget)
     return 201, read.budget_view(budget)
 
 
@@ -159,7 +157,6 @@ def set_budget(call: Call, new: schemas.NewBudget) -> tuple[int, Any]:
 def remove_budget(call: Call, which: schemas.BudgetKey) -> tuple[int, Any]:
     """Remove one of your caps, and list those that are left."""
     tenant = call.tenant()
-    with runtime().portal.transaction(tenant=tenant.key) as tx:
-        budgets.remove(tx, tenant.key, "operator", which.period, which.user or "")
-        call.record(tx, "budget removed", tenant, msgspec.json.encode(which).decode())
+    limits.remove_budget(call.actor, tenant, "operator", which.period, which.user or "")
+    with call.actor.within(tenant) as tx:
         return 200, read.budget_listing(tx, tenant)

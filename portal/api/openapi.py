@@ -9,11 +9,11 @@ from typing import Any
 import msgspec
 
 from engine.metering.requests import HoldRequest, Release
-from portal.api import ingest, manage, problems, read, schemas
+from portal.api import guide, ingest, lists, manage, problems, read, schemas
 from portal.api.operations import OPERATIONS, Operation
 
 # Importing these modules is what registers their operations.
-_REGISTERED = manage, read
+_REGISTERED = manage, lists, read
 
 _ERRORS = (401, 403, 404, 413, 422, 503)
 _RESULTS = (schemas.Receipt, schemas.EventConflict, schemas.Problem)
@@ -87,6 +87,8 @@ def _describe(op: Operation, refs: dict[Any, Any]) -> dict[str, Any]:
     }
     if op.has_body:
         content = {"application/json": {"schema": refs[op.takes]}}
+        if example := guide.EXAMPLES.get(f"{op.method} {op.path}"):
+            content["application/json"]["example"] = example
         described["requestBody"] = {"required": True, "content": content}
     else:
         [query] = msgspec.json.schema_components([op.takes])[1].values()

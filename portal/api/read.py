@@ -1,8 +1,10 @@
 """Operations that need the `read` scope. They show sale prices only."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from engine.core.database import Tx
+from engine.core.models.books import Usage
 from engine.core.models.guard import Budget
 from engine.core.models.invoices import Invoice
 from engine.core.models.payments import Purpose, Topup
@@ -13,25 +15,35 @@ from engine.errors import Invalid
 from engine.invoicing import invoices
 from engine.metering import budgets
 from engine.metering.requests import Request
-from engine.metering.usage_rows import Usage
 from engine.money import format_amount, plain
 from engine.payments import topups as topup_rows
-from engine.reporting import ledger, summary, usage
-from engine.stripe_api import customers
+from engine.reporting import business, ledger, model_names, summary, usage
+from engine.reporting.filters import Filter
+from engine.reporting.model_names import ModelNames
 from engine.tenants import wallets
 from portal.api import schemas
 from portal.api.operations import Call, operation
 from portal.api.schemas import Listing
-from portal.context import runtime
+from portal.context import price_book, runtime
+
+
+def tenant_views(tx: Tx, found: Sequence[Tenant]) -> list[schemas.Tenant]:
+    return [
+        schemas.Tenant(
+            tenant.id,
+            tenant.name,
+            "postpaid" if wallet.postpaid else "prepaid",
+            tenant.timezone,
+            tenant.email,
+            wallet.suspended,
+            customer,
+        )
+        for tenant, wallet, customer in business.with_billing(tx, found)
+    ]
 
 
 def tenant_view(tx: Tx, tenant: Tenant) -> schemas.Tenant:
-    wallet = wallets.standing(tx, tenant.key, utcnow())
-    billing: Any = "postpaid" if wallet.postpaid else "prepaid"
-    customer = customers.id_of(tx, tenant.key)
-    return schemas.Tenant(
-        tenant.id, tenant.name, billing, tenant.timezone, tenant.email, wallet.suspended, customer
-    )
+    return tenant_views(tx, [tenant])[0]
 
 
 def topup_view(topup: Topup) -> schemas.Topup:
@@ -61,7 +73,7 @@ def budget_listing(tx: Tx, tenant: Tenant) -> Listing[schemas.Budget]:
     return Listing([budget_view(budget) for budget in budgets.of_tenant(tx, tenant.key)], None)
 
 
-def _usage_view(row: Usage, invoice: Invoice | None) -> schemas.UsageRow:
+def _usage_view(row: Usage, names: ModelNames, invoice: Invoice | None) -> schemas.UsageRow:
     return schemas.UsageRow(
         row.public_id,
         row.event_id,
@@ -80,6 +92,7 @@ def _usage_view(row: Usage, invoice: Invoice | None) -> schemas.UsageRow:
         row.units,
         row.end_user,
         list(row.tags or ()),
+        names[row.item] if row.tokens else None,
     )
 
 
@@ -117,6 +130,21 @@ def _invoice_view(standing: invoices.InvoiceStanding) -> schemas.Invoice:
 def _check_dates(query: schemas.Dated) -> None:
     if query.start and query.end and query.start > query.end:
         raise Invalid("from is after to", "from")
+
+
+def _usage_filter(tx: Tx, tenant: Tenant, query: schemas.UsageQuery) -> tuple[ModelNames, Filter]:
+    _check_dates(query)
+    names = model_names.of_tenant(tx, price_book(tx), tenant)
+    wanted = Filter(
+        query.start,
+        query.end,
+        user=query.user,
+        tag=query.tag,
+        estimated=query.estimated,
+        late=query.late,
+        event_id=query.event_id,
+    )
+    return names, names.narrow(tx, wanted, query.model, query.meter)
 
 
 @operation("GET /tenants/{tenant}", "read", Request, {200: schemas.Tenant})
@@ -165,23 +193,12 @@ def list_ledger(call: Call, query: schemas.LedgerQuery) -> tuple[int, Any]:
 )
 def list_usage(call: Call, query: schemas.UsageQuery) -> tuple[int, Any]:
     """List usage, by when it occurred."""
-    _check_dates(query)
-    wanted = usage.Filter(
-        query.start,
-        query.end,
-        *usage.item_of(query.model, query.meter),
-        query.user,
-        query.tag,
-        query.estimated,
-        query.late,
-        event_id=query.event_id,
-    )
     with call.reading() as (tx, tenant):
+        names, wanted = _usage_filter(tx, tenant, query)
         page = usage.page(tx, tenant, wanted, Window(query.limit, query.cursor))
         closed = invoices.of_tenant(tx, tenant.key)
-    return 200, Listing(
-        [_usage_view(r, invoices.holding(closed, r)) for r in page.rows], page.older
-    )
+    rows = [_usage_view(row, names, invoices.holding(closed, row)) for row in page.rows]
+    return 200, Listing(rows, page.older)
 
 
 @operation(
@@ -191,8 +208,7 @@ def list_usage(call: Call, query: schemas.UsageQuery) -> tuple[int, Any]:
     {200: Listing[schemas.UsageGroup]},
 )
 def summarise_usage(call: Call, query: schemas.SummaryQuery) -> tuple[int, Any]:
-    """Total usage by day, model or end user."""
-    _check_dates(query)
+    """Total usage by day, model, end user or tag."""
     try:
         after = bytes.fromhex(query.cursor[1:]).decode() if query.cursor else None
     except ValueError:
@@ -200,13 +216,11 @@ def summarise_usage(call: Call, query: schemas.SummaryQuery) -> tuple[int, Any]:
     if query.cursor and (query.cursor[0] != "k" or "\0" in (after or "")):
         raise bad_cursor()
     with call.reading() as (tx, tenant):
-        span = usage.Filter(query.start, query.end)
-        found = summary.grouped(tx, tenant, query.by, span, after, query.limit + 1)
-    groups = [
-        schemas.UsageGroup(g.key, g.count, format_amount(g.charge)) for g in found[: query.limit]
-    ]
-    more = len(found) > query.limit
-    return 200, Listing(groups, "k" + (groups[-1].key or "").encode().hex() if more else None)
+        breakdown = summary.Breakdown(tx, tenant, *_usage_filter(tx, tenant, query), query.by)
+        found = breakdown.listed(after, query.limit + 1)
+    shown = found[: query.limit]
+    groups = [schemas.UsageGroup(g.key or None, g.count, format_amount(g.charge)) for g in shown]
+    return 200, Listing(groups, "k" + shown[-1].key.encode().hex() if found[len(shown) :] else None)
 
 
 @operation("GET /tenants/{tenant}/topups", "read", schemas.Paging, {200: Listing[schemas.Topup]})

@@ -155,7 +155,7 @@ class LedgerQuery(Dated):
 
 
 class UsageQuery(Dated):
-    model: Name | None = None
+    model: Annotated[Name | None, Meta(description="Any spelling finds all of them.")] = None
     meter: Name | None = None
     user: Name | None = None
     tag: Name | None = None
@@ -164,8 +164,8 @@ class UsageQuery(Dated):
     late: bool | None = None
 
 
-class SummaryQuery(Dated):
-    by: Literal["day", "model", "user"] = "day"
+class SummaryQuery(UsageQuery):
+    by: Literal["day", "model", "user", "tag"] = "day"
     limit: Annotated[int, Meta(ge=1, le=1000)] = 1000
 
 
@@ -288,10 +288,12 @@ class UsageRow(Struct):
     units: int | None
     user: str | None
     tags: list[str]
+    canonical_model: Annotated[str | None, Meta(description="The name that reports use.")]
 
 
 class UsageGroup(Struct):
-    """By user, the key null gathers the usage that names none."""
+    """By user, the key null gathers the usage that names none. By tag, an event counts under each
+    of its tags. By model, the key is the canonical name."""
 
     key: str | None
     count: int

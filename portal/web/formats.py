@@ -1,5 +1,6 @@
 """How templates show money, times and links."""
 
+import json
 import re
 import zlib
 from datetime import UTC, date, datetime, timedelta
@@ -195,6 +196,7 @@ def install(app: Flask) -> None:
         day=day,
         days_to=days_to,
         iso_day=date.fromisoformat,
+        as_json=json.dumps,
         counted=counted,
         tick_text=tick_text,
         month=lambda value: f"{value:%B %Y}",

@@ -3,13 +3,13 @@
 from portal.web import reference, service, stripe
 from portal.web.auth import account, auth
 from portal.web.customer import documents, history, limits, overview, team, topups
-from portal.web.staff import admin, reports, staff
+from portal.web.staff import admin, audit, reports, staff
 
 BLUEPRINTS = [
     module.blueprint
     for module in (
         *(auth, account, service, stripe, reference),
         *(overview, history, documents, topups, limits, team),
-        *(staff, reports, admin),
+        *(staff, reports, audit, admin),
     )
 ]

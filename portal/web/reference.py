@@ -4,7 +4,10 @@ from typing import Any
 
 from flask import Blueprint, render_template
 
-from portal.api import openapi
+from engine.pricing import listing
+from portal.api import guide, openapi, problems
+from portal.context import absolute
+from portal.web.access import across_tenants
 
 blueprint = Blueprint("reference", __name__)
 
@@ -16,4 +19,14 @@ def source() -> dict[str, Any]:
 
 @blueprint.get("/docs")
 def page() -> str:
-    return render_template("reference.html", spec=openapi.document())
+    # The page is public, so it leaves out the providers that only the operator has priced.
+    with across_tenants(read_only=True) as tx:
+        providers = listing.providers(tx, "catalogue")
+    return render_template(
+        "reference.html",
+        spec=openapi.document(),
+        base_url=absolute(""),
+        examples=guide.EXAMPLES,
+        providers=providers,
+        errors=[(status, code, guide.ERRORS[code]) for code, status in problems.STATUSES.items()],
+    )

@@ -24,6 +24,7 @@ from portal.actions import sign_in as sign_in_actions
 from portal.actions.actor import Actor
 from portal.context import absolute, runtime
 from portal.notifications import outbox
+from portal.support import first_steps
 from portal.web import access
 from portal.web.access import across_tenants, field, form_of, go, see
 
@@ -78,7 +79,8 @@ def home() -> ResponseReturnValue:
 
 @blueprint.get("/login")
 def login() -> str:
-    return render_template("auth/login.html")
+    with across_tenants(read_only=True) as tx:
+        return render_template("auth/login.html", has_operator=first_steps.has_operator(tx))
 
 
 @blueprint.post("/login")

@@ -7,12 +7,14 @@ from flask import Blueprint, Response, render_template
 from engine.core.periods import day_of, month_of, parse_month, previous_month, utcnow
 from engine.errors import Invalid, NotFound
 from engine.invoicing import invoices
-from engine.reporting import ledger, usage
+from engine.reporting import ledger
+from engine.reporting.filters import LAST_DAY
 from engine.stripe_api import stripe_invoices
 from engine.tenants import wallets
 from portal.context import runtime
 from portal.web.access import Access, for_tenant, go
 from portal.web.formats import brand
+from portal.web.listing import numbered_from
 
 blueprint = Blueprint("documents", __name__, url_prefix="/t/<tenant>")
 
@@ -52,9 +54,11 @@ def statement_list(access: Access) -> str:
     months = [_this_month(access)]
     while months[-1] > day_of(access.tenant.created_at, access.tenant.zone):
         months.append(previous_month(months[-1]))
+    page = numbered_from(months, 12)
     with access.read() as tx:
-        moved = {m: ledger.movement(tx, ledger.of_month(tx, access.tenant, m)) for m in months[:12]}
-    return render_template("tenant/statements.html", moved=moved, earlier=months[12:])
+        spans = ledger.of_months(tx, access.tenant, page.rows)
+        moved = {month: ledger.movement(tx, span) for month, span in spans.items()}
+    return render_template("tenant/statements.html", page=page, moved=moved, this_month=months[0])
 
 
 def _statement(access: Access, period: str) -> tuple[ledger.Statement, bool]:
@@ -62,7 +66,7 @@ def _statement(access: Access, period: str) -> tuple[ledger.Statement, bool]:
     try:
         month = parse_month(period)
     except Invalid:
-        month = usage.LAST_DAY
+        month = LAST_DAY
     if month > _this_month(access):
         raise NotFound("there is no such statement")
     with access.read() as tx:

@@ -1,71 +1,33 @@
-"""Usage and the ledger: lists, filters, details and exports. Each side links to the other."""
+"""The usage explorer and the ledger, with their details and exports. Each links to the other."""
 
 from collections.abc import Iterator
 from dataclasses import replace
-from datetime import date
+from typing import Any, get_args
 
-from flask import Blueprint, Response, render_template, request
+from flask import Blueprint, Response, g, render_template
 
 from engine.core.database import Tx
+from engine.core.models.books import Entry
 from engine.core.paging import Page
-from engine.core.periods import parse_month
-from engine.errors import Invalid, NotFound
+from engine.core.periods import day_of, utcnow
+from engine.errors import Invalid
 from engine.invoicing import invoices
+from engine.money import format_amount
 from engine.payments import topups as topup_rows
-from engine.reporting import explanation, export, ledger, usage
-from portal.web import form_values
+from engine.reporting import explanation, export, ledger, summary, unsettled, usage
+from engine.reporting.filters import Filter
+from engine.reporting.model_names import ModelNames
+from engine.reporting.sums import By
+from engine.tenants import wallets
+from portal.api import problems
+from portal.web import charts
 from portal.web.access import Access, asked, for_tenant, window
+from portal.web.customer import usage_filters
+from portal.web.listing import numbered
 
 blueprint = Blueprint("history", __name__, url_prefix="/t/<tenant>")
 
-
-def _dates() -> tuple[date | None, date | None]:
-    texts = {name: asked(name) for name in ("from", "to")}
-    start, end = (form_values.day(text, name) if text else None for name, text in texts.items())
-    if start and end and start > end:
-        raise Invalid("the first date is after the last", "from")
-    return start, end
-
-
-def _flag(name: str) -> bool | None:
-    text = (asked(name) or "").lower()
-    if text not in ("", "yes", "true", "1", "on", "no", "false", "0", "off"):
-        raise Invalid(f"{name} must be yes or no", name)
-    return text in ("yes", "true", "1", "on") if text else None
-
-
-def _as_typed(name: str) -> str | None:
-    """Ids are compared exactly, spaces and all."""
-    return request.args[name] if asked(name) else None
-
-
-def _filter(tx: Tx, access: Access) -> usage.Filter:
-    if period := asked("invoice"):
-        return _invoice_line(tx, access, parse_month(period, "invoice"))
-    item, metered = usage.item_of(asked("model"), asked("meter"))
-    exact = usage.Filter(
-        *_dates(),
-        item,
-        metered,
-        _as_typed("user"),
-        _as_typed("tag"),
-        _flag("estimated"),
-        _flag("late"),
-        event_id=_as_typed("event_id"),
-    )
-    # A pasted id often brings a space along. It counts only if a row has it too.
-    trimmed = replace(exact, user=asked("user"), tag=asked("tag"), event_id=asked("event_id"))
-    return exact if exact == trimmed or usage.totals(tx, access.tenant, exact).count else trimmed
-
-
-def _invoice_line(tx: Tx, access: Access, period: date) -> usage.Filter:
-    previous = None
-    for invoice in invoices.of_tenant(tx, access.key):
-        for number, line in enumerate(invoice.read_lines() if invoice.period == period else (), 1):
-            if str(number) == asked("line"):
-                return usage.of_line(previous, invoice, line)
-        previous = invoice
-    raise NotFound("there is no such invoice line")
+_GROUPS_A_PAGE = 10
 
 
 def download(chunks: Iterator[str] | str, name: str) -> Response:
@@ -73,31 +35,85 @@ def download(chunks: Iterator[str] | str, name: str) -> Response:
     return Response(chunks, headers=headers, mimetype="text/csv")
 
 
+def _by() -> By:
+    choices: tuple[By, ...] = get_args(By)
+    for by in choices:
+        if by == (asked("by") or "model").lower():
+            return by
+    raise Invalid(f"usage can be broken down by {', '.join(choices)}", "by")
+
+
+def _filter_page(
+    template: str, access: Access, names: ModelNames, **values: Any
+) -> tuple[str, int]:
+    presets = usage_filters.presets(day_of(utcnow(), access.tenant.zone))
+    html = render_template(template, names=names, presets=presets, **values)
+    return html, 422 if "problem" in g else 200
+
+
+def _explore(tx: Tx, access: Access, names: ModelNames) -> dict[str, Any]:
+    tenant, wanted, by = access.tenant, usage_filters.read(tx, access, names), _by()
+    totals = summary.totals(tx, tenant, wanted)
+    page = usage.page_within(tx, tenant, wanted, totals, window())
+    closed = invoices.of_tenant(tx, access.key) if any(r.accrual_id for r in page.rows) else []
+    found = {"by": by, "totals": totals, "page": page, "chart": None}
+    found["rows"] = [(row, invoices.holding(closed, row)) for row in page.rows]
+    if not totals.days:
+        return found
+
+    first, last = min(totals.days), max(totals.days)
+    breakdown = summary.Breakdown(tx, tenant, names, replace(wanted, start=first, end=last), by)
+    ranked: list[summary.Group] = []
+
+    def read(offset: int, limit: int) -> list[summary.Group]:
+        ranked.extend(breakdown.ranked(offset + limit))
+        return ranked[offset:]
+
+    groups = numbered(read, _GROUPS_A_PAGE, "breakdown_page")
+    today = day_of(utcnow(), tenant.zone)
+    start, end = wanted.since if wanted.start else first, max(min(wanted.end or today, today), last)
+    chart = charts.of_breakdown(breakdown, ranked, totals.days, start, end)
+    return found | {"groups": groups, "chart": chart}
+
+
 @blueprint.get("/usage")
 @for_tenant()
 def usage_list(access: Access) -> tuple[str, int]:
     with access.read() as tx:
-        closed, items = invoices.of_tenant(tx, access.key), usage.items(tx, access.tenant)
+        names = usage_filters.names_of(tx, access)
+        wallet = wallets.standing(tx, access.key, utcnow())
+        unpaid = numbered(
+            lambda offset, limit: unsettled.unpaid_turns(tx, access.key, None, offset, limit),
+            _GROUPS_A_PAGE,
+            "unpaid_page",
+        )
         try:
-            page, totals = usage.page_with_totals(tx, access.tenant, _filter(tx, access), window())
-            error = None
-        except Invalid as invalid:
-            page, totals, error = Page([]), None, invalid.detail
-    rows = [(row, invoices.holding(closed, row)) for row in page.rows]
-    html = render_template(
-        "tenant/usage.html", page=page, rows=rows, totals=totals, items=items, error=error
-    )
-    return html, 422 if error else 200
+            found = _explore(tx, access, names)
+        except Invalid as error:
+            found, g.problem = {}, problems.of(error)
+    return _filter_page("tenant/usage.html", access, names, wallet=wallet, unpaid=unpaid, **found)
 
 
 @blueprint.get("/usage.csv")
 @for_tenant()
 def usage_csv(access: Access) -> Response:
     with access.read() as tx:
-        wanted = _filter(tx, access)
-    return download(
-        export.usage_csv(access.exporter(), access.tenant, wanted), f"{access.tenant.id}-usage"
-    )
+        names = usage_filters.names_of(tx, access)
+        wanted = usage_filters.read(tx, access, names)
+    chunks = export.usage_csv(access.exporter(), access.tenant, names, wanted)
+    return download(chunks, f"{access.tenant.id}-usage")
+
+
+@blueprint.get("/usage/summary.csv")
+@for_tenant()
+def summary_csv(access: Access) -> Response:
+    with access.read() as tx:
+        names = usage_filters.names_of(tx, access)
+        wanted = usage_filters.read(tx, access, names)
+        groups = summary.Breakdown(tx, access.tenant, names, wanted, _by()).ranked()
+    rows = ((each.key, each.count, format_amount(each.charge)) for each in groups)
+    text = export.table_csv([_by(), "count", "charge"], rows)
+    return download(text, f"{access.tenant.id}-usage-by-{_by()}")
 
 
 @blueprint.get("/usage/<usage_id>")
@@ -112,9 +128,9 @@ def usage_detail(access: Access, usage_id: str) -> str:
     )
 
 
-def _by_usage(wanted: usage.Filter) -> usage.Filter | None:
+def _by_usage(wanted: Filter) -> Filter | None:
     """A ledger filter that asks about usage lists the entries of the matching rows."""
-    if replace(wanted, start=None, end=None) == usage.Filter():
+    if replace(wanted, start=None, end=None) == Filter():
         return None
     if _kind() not in (None, "usage"):
         raise Invalid("those filters match usage entries only; clear the kind", "kind")
@@ -128,52 +144,41 @@ def _kind() -> str | None:
     return kind
 
 
-def _entries(tx: Tx, access: Access) -> tuple[Page[ledger.Entry], usage.Totals, bool]:
-    wanted = _filter(tx, access)
+def _entries(tx: Tx, access: Access, wanted: Filter) -> tuple[Page[Entry], summary.Totals]:
     if matching := _by_usage(wanted):
-        rows, totals = usage.page_with_totals(tx, access.tenant, matching, window())
+        totals = summary.totals(tx, access.tenant, matching)
+        rows = usage.page_within(tx, access.tenant, matching, totals, window())
         entries = ledger.by_numbers(tx, access.key, [row.id for row in rows.rows])
-        return (
-            Page(entries, rows.older, rows.newer),
-            usage.Totals(totals.count, -totals.charge),
-            True,
-        )
+        return Page(entries, rows.older, rows.newer), summary.Totals(totals.count, -totals.charge)
     span = ledger.between(tx, access.tenant, wanted.start, wanted.end, _kind())
     moved, kinds = ledger.movement(tx, span), [span.kind] if span.kind else ledger.KINDS
-    totals = usage.Totals(sum(moved.counts[k] for k in kinds), sum(moved.amounts[k] for k in kinds))
-    return ledger.page(tx, span, window()), totals, False
+    count, net = (sum(each[kind] for kind in kinds) for each in (moved.counts, moved.amounts))
+    return ledger.page(tx, span, window()), summary.Totals(count, net)
 
 
 @blueprint.get("/ledger")
 @for_tenant()
 def ledger_list(access: Access) -> tuple[str, int]:
+    found: dict[str, Any] = {"by_usage": False}
     with access.read() as tx:
+        names = usage_filters.names_of(tx, access)
         try:
-            (page, totals, by_usage), error = _entries(tx, access), None
-        except Invalid as invalid:
-            page, totals, by_usage, error = Page([]), usage.Totals(0, 0), False, invalid.detail
-        causes = usage.by_numbers(tx, access.key, [e.usage_id for e in page.rows if e.usage_id])
-        items = usage.items(tx, access.tenant)
-    html = render_template(
-        "tenant/ledger.html",
-        page=page,
-        totals=totals,
-        causes=causes,
-        items=items,
-        by_usage=by_usage,
-        kinds=ledger.KINDS,
-        error=error,
-    )
-    return html, 422 if error else 200
+            wanted = usage_filters.read(tx, access, names)
+            page, totals = _entries(tx, access, wanted)
+            causes = usage.by_numbers(tx, access.key, [e.usage_id for e in page.rows if e.usage_id])
+            found.update(page=page, totals=totals, causes=causes, by_usage=_by_usage(wanted))
+        except Invalid as error:
+            g.problem = problems.of(error)
+    return _filter_page("tenant/ledger.html", access, names, kinds=ledger.KINDS, **found)
 
 
 @blueprint.get("/ledger.csv")
 @for_tenant()
 def ledger_csv(access: Access) -> Response:
     with access.read() as tx:
-        wanted = _filter(tx, access)
+        wanted = usage_filters.read(tx, access, usage_filters.names_of(tx, access))
         if matching := _by_usage(wanted):
-            chunks = export.usage_csv(access.exporter(), access.tenant, matching, as_ledger=True)
+            chunks = export.entries_of_usage_csv(access.exporter(), access.tenant, matching)
         else:
             span = ledger.between(tx, access.tenant, wanted.start, wanted.end, _kind())
             chunks = export.ledger_csv(access.exporter(), span)

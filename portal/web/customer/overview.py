@@ -1,64 +1,36 @@
-"""Where the money went, and when it runs out."""
+"""What is left or owed, and where the money went."""
 
 import math
-from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping
 from datetime import date, datetime
 
 from flask import Blueprint, render_template
 
 from engine.core.models.tenants import Tenant
-from engine.core.periods import DAY, day_of, month_of, previous_month, start_of, utcnow
+from engine.core.periods import DAY, day_of, start_of, utcnow
 from engine.invoicing import invoices
 from engine.money import Nanos
 from engine.payments import auto_topup
 from engine.reporting import summary
-from engine.reporting.summary import DayOfItem
-from engine.tenants import wallets
+from engine.reporting.filters import NO_USER, Filter
+from portal.web import charts
 from portal.web.access import Access, asked, for_tenant
+from portal.web.customer import usage_filters
 
 blueprint = Blueprint("overview", __name__, url_prefix="/t/<tenant>")
 
 SPANS = (7, 30, 90)
-_SERIES = 5
 _RATE_DAYS = 7
-
-Item = tuple[str, bool]
-
-
-@dataclass(frozen=True, slots=True)
-class Chart:
-    """`series` are the top items, then None for all the rest. `top` is the axis's end."""
-
-    series: list[tuple[Item | None, Nanos]]
-    days: list[tuple[date, list[Nanos]]]
-    top: Nanos
+_TOP_USERS = charts.NAMED_SERIES + 1
 
 
-def _chart(rows: list[DayOfItem], start: date, end: date) -> Chart:
-    by_item: Counter[Item] = Counter()
-    for row in rows:
-        by_item[row.item, row.metered] += row.charge
-    series: list[tuple[Item | None, Nanos]] = list(by_item.most_common(_SERIES))
-    place = {item: index for index, (item, _) in enumerate(series)}
-    if len(by_item) > _SERIES:
-        series.append((None, by_item.total() - sum(amount for _, amount in series)))
-    days = {start + n * DAY: [0] * len(series) for n in range((end - start).days + 1)}
-    for row in rows:
-        days[row.day][place.get((row.item, row.metered), _SERIES)] += row.charge
-    peak = max(max(map(sum, days.values())), 10)
-    unit = 10 ** (len(str(peak)) - 1)
-    top = next(step * unit for step in (1, 2, 3, 4, 5, 6, 8, 10) if step * unit >= peak)
-    return Chart(series, list(days.items()), top)
-
-
-def _daily_rate(rows: list[DayOfItem], tenant: Tenant, now: datetime) -> Nanos:
+def _daily_rate(days: Mapping[date, Nanos], tenant: Tenant, now: datetime) -> Nanos:
     """The mean since the first day with usage in the last week, counting at least one day."""
-    week = [row for row in rows if row.day > day_of(now, tenant.zone) - _RATE_DAYS * DAY]
+    week = [day for day in days if day > day_of(now, tenant.zone) - _RATE_DAYS * DAY]
     if not week:
         return 0
-    elapsed = now - start_of(min(row.day for row in week), tenant.zone)
-    return math.ceil(sum(row.charge for row in week) / max(elapsed / DAY, 1))
+    elapsed = now - start_of(min(week), tenant.zone)
+    return math.ceil(sum(days[day] for day in week) / max(elapsed / DAY, 1))
 
 
 @blueprint.get("/")
@@ -67,25 +39,30 @@ def page(access: Access) -> str:
     tenant, now = access.tenant, utcnow()
     days = next((span for span in SPANS if str(span) == asked("days")), 30)
     today = day_of(now, tenant.zone)
-    start, users_since = today - (days - 1) * DAY, previous_month(month_of(today))
+    start = today - (days - 1) * DAY
+    period = Filter(start, today)
     with access.read() as tx:
-        wallet = wallets.standing(tx, access.key, now)
-        rows = summary.by_day_and_item(tx, tenant, start, today)
-        top_users = summary.top_users(tx, tenant, users_since, _SERIES + 1)
-        rule = auto_topup.rule_of(tx, access.key)
-        late = [each for each in invoices.standings(tx, access.key, now) if each.overdue]
-    rate = _daily_rate(rows, tenant, now)
+        auto = auto_topup.standing(tx, tenant, now)
+        owing = [each for each in invoices.standings(tx, access.key, now) if each.owed]
+        totals, names = summary.totals(tx, tenant, period), usage_filters.names_of(tx, access)
+        by_model = summary.Breakdown(tx, tenant, names, period, "model")
+        models = by_model.ranked()
+        chart = charts.of_breakdown(by_model, models, totals.days, start, today)
+        users = summary.top_users(tx, tenant, period, _TOP_USERS + 1)
+    rate = _daily_rate(totals.days, tenant, now)
     return render_template(
         "tenant/overview.html",
-        wallet=wallet,
-        chart=_chart(rows, start, today),
+        wallet=auto.wallet,
+        auto=auto,
+        owing=owing,
         spans=SPANS,
         days=days,
-        start=start,
+        dates={"from": start, "to": today},
+        totals=totals,
+        ever_used=bool(names.canonical),
+        chart=chart,
+        models=models,
+        users=[user for user in users if user.key != NO_USER][:_TOP_USERS],
         rate=rate,
-        days_left=max(wallet.available - wallet.unpaid, 0) // rate if rate else None,
-        top_users=top_users,
-        users_since=users_since,
-        rule=rule,
-        overdue=late[0].invoice.period if late else None,
+        days_left=max(auto.wallet.available - auto.wallet.unpaid, 0) // rate if rate else None,
     )

@@ -1,8 +1,8 @@
-"""Finance, reconciliation and the audit log."""
+"""Finance and reconciliation."""
 
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
 from datetime import date
+from functools import partial
 
 import msgspec
 from flask import Blueprint, Response, render_template
@@ -14,19 +14,15 @@ from engine.errors import NotFound
 from engine.money import Nanos, format_amount
 from engine.reporting import revenue
 from engine.reporting.export import Number, table_csv
-from portal.accounts import audit_log
-from portal.context import runtime
-from portal.web.access import across_tenants, asked, for_staff, window
+from portal.context import price_book
+from portal.web.access import across_tenants, asked, for_staff
 from portal.web.customer.history import download
-from portal.web.staff.staff import named
+from portal.web.listing import numbered, numbered_from
+from portal.web.staff.staff import snapshot
 
 blueprint = Blueprint("reports", __name__, url_prefix="/staff")
 
-_TOP = 25
-
-
-def _snapshot() -> AbstractContextManager[Tx]:
-    return runtime().reports.transaction(staff=True, read_only=True, snapshot=True)
+_ROWS_A_PAGE = 25
 
 
 def _month() -> date | None:
@@ -36,17 +32,30 @@ def _month() -> date | None:
 @blueprint.get("/finance")
 @for_staff()
 def finance() -> str:
-    with _snapshot() as tx:
-        report = revenue.Report(tx)
-        months = report.by("month")
+    with snapshot() as tx:
+        reader = revenue.RevenueReader(tx)
+        months = reader.by_month()
         month = _month() or (parse_month(months[0].key) if months else None)
-        figures = {
-            "models": report.by("model", month, _TOP),
-            "tenants": report.by("tenant", month, _TOP),
-            "takings": revenue.takings(tx),
-            "position": revenue.position(tx),
-        }
-    return render_template("staff/finance.html", months=months, month=month, top=_TOP, **figures)
+        return render_template(
+            "staff/finance.html",
+            month=month,
+            months=numbered_from(months, _ROWS_A_PAGE, "month_page"),
+            models=numbered_from(
+                reader.by_model(price_book(tx), month), _ROWS_A_PAGE, "model_page"
+            ),
+            tenants=numbered(partial(reader.by_tenant, month), _ROWS_A_PAGE, "tenant_page"),
+            takings=revenue.takings(tx),
+            position=revenue.position(tx),
+        )
+
+
+def _revenue_by(tx: Tx, grouping: str) -> list[revenue.Revenue]:
+    reader, month = revenue.RevenueReader(tx), _month()
+    if grouping == "month":
+        return [row for row in reader.by_month() if month in (None, parse_month(row.key))]
+    return (
+        reader.by_model(price_book(tx), month) if grouping == "model" else reader.by_tenant(month)
+    )
 
 
 def _numbers(*amounts: Nanos) -> Iterable[Number]:
@@ -57,12 +66,12 @@ def _numbers(*amounts: Nanos) -> Iterable[Number]:
 @for_staff()
 def finance_csv(report: str) -> Response:
     rows: list[Iterable[object]]
-    with _snapshot() as tx:
-        if report in revenue.GROUPINGS:
+    with snapshot() as tx:
+        if report in ("month", "model", "tenant"):
             header = [report, "count", "estimates", "revenue", "provider_cost", "margin"]
             rows = [
                 (r.key, r.count, r.estimates, *_numbers(r.charge, r.cost, r.margin))
-                for r in revenue.Report(tx).by(report, _month())
+                for r in _revenue_by(tx, report)
             ]
         elif report == "takings":
             header = ["month", "cash", "promotions", "tax", "credit_reversed"]
@@ -72,10 +81,7 @@ def finance_csv(report: str) -> Response:
             ]
         elif report == "balances":
             header = ["tenant", "name", "balance"]
-            sql = "SELECT id, name, balance FROM tenants JOIN wallets USING (tenant) ORDER BY id"
-            rows = [
-                (tenant, name, *_numbers(balance)) for tenant, name, balance in tx.plain.tuples(sql)
-            ]
+            rows = [(*named, *_numbers(balance)) for *named, balance in revenue.balances(tx)]
         else:
             raise NotFound("there is no such report")
     return download(table_csv(header, rows), report)
@@ -90,16 +96,3 @@ def reconciliation() -> str:
     return render_template(
         "staff/reconciliation.html", reports=msgspec.convert(stored, list[Report]), due_at=due_at
     )
-
-
-@blueprint.get("/audit")
-@for_staff("operator")
-def audit() -> str:
-    with across_tenants(read_only=True) as tx:
-        key = None
-        if tenant_id := asked("of"):
-            key = tx.plain.value("SELECT tenant FROM tenants WHERE id = %s", [tenant_id]) or 0
-        actor = asked("actor")
-        page = audit_log.page(tx, window(), key, actor and actor.lower())
-        names = named(tx, {row.tenant_key for row in page.rows if row.tenant_key})
-    return render_template("staff/audit.html", page=page, tenants=names)

@@ -1,129 +1,122 @@
-"""Support's pages: why was this customer charged, or refused? They only read."""
+"""The staff's first page, the tenants, and support's view of one. They only read."""
 
-import re
-from contextlib import suppress
+from contextlib import AbstractContextManager
+from datetime import date
+from functools import partial
 
 from flask import Blueprint, render_template
-from sqlalchemy import select
 
 from engine.core.database import Tx
-from engine.core.models.tenants import Tenant
-from engine.core.paging import Window, page_of
-from engine.core.periods import utcnow
-from engine.core.plain_sql import columns
-from engine.errors import Unavailable
+from engine.core.paging import Window
+from engine.core.periods import DAY, month_of, next_month, parse_month, previous_month, utcnow
+from engine.errors import Invalid
 from engine.invoicing import invoices
-from engine.metering import refusals
-from engine.metering.holds import Hold, UnpaidTurn
-from engine.payments import topups as topup_rows
-from engine.stripe_api.account import calling_stripe
+from engine.payments import topups
+from engine.reporting import business, revenue, unsettled
+from engine.stripe_api import customers, records
 from engine.tenants import tenants, wallets
-from portal.accounts import search
-from portal.context import runtime
-from portal.web.access import Access, across_tenants, asked, for_staff, for_tenant, window
+from portal.context import absolute, runtime
+from portal.support import attention, first_steps, search
+from portal.web import charts
+from portal.web.access import Access, across_tenants, asked, for_staff, for_tenant
+from portal.web.formats import money_text
+from portal.web.listing import numbered
 
 blueprint = Blueprint("staff", __name__, url_prefix="/staff")
 
-_SHOWN = 50
+_TOP_TENANTS = 8
 
 
-def named(tx: Tx, keys: set[int]) -> dict[int, Tenant]:
-    return tenants.by_keys(tx, keys)
+def snapshot() -> AbstractContextManager[Tx]:
+    return runtime().reports.transaction(staff=True, read_only=True, snapshot=True)
 
 
-def _payment_behind(text: str) -> str:
-    """Refunds and disputes are Stripe's to know; each names the payment that we store."""
-    if re.fullmatch(r"(re|pyr|dp|du)_\w+", text, re.ASCII):
-        api = runtime().stripe_account.api
-        with suppress(Unavailable), calling_stripe():
-            found = (api.disputes if text[0] == "d" else api.refunds).retrieve(text)
-            return found.payment_intent or text
-    return text
+def _search(query: str) -> str:
+    text = records.payment_behind(runtime().stripe_account, query[:255])
+    with across_tenants(read_only=True) as tx:
+        page = numbered(partial(search.search, tx, text), 25)
+        named = tenants.by_keys(tx, {hit.tenant_key for hit in page.rows if hit.tenant_key})
+    return render_template("staff/search.html", page=page, tenants=named)
+
+
+def _revenue_chart(months: dict[date, revenue.Revenue], this_month: date) -> charts.Chart:
+    """From the first month with usage, but no more than a year and no less than half of one."""
+    earlier = [this_month]
+    while len(earlier) < 6 or (len(earlier) < 12 and earlier[-1] > min(months)):
+        earlier.append(previous_month(earlier[-1]))
+    # A bar is the month's revenue, even if that was below cost.
+    margins = {month: max(row.margin, 0) for month, row in months.items()}
+    costs = {month: row.charge - margins[month] for month, row in months.items()}
+    series: dict[str | None, dict[date, int]] = {"Provider cost": costs, "Margin": margins}
+    return charts.stacked(series, earlier[-1], next_month(this_month) - DAY, "month")
 
 
 @blueprint.get("/")
 @for_staff()
 def home() -> str:
     if query := asked("q"):
-        text = _payment_behind(query[:255])
-        with across_tenants(read_only=True) as tx:
-            hits = search.search(tx, text)
-            tenants = named(tx, {hit.tenant for hit in hits})
-        return render_template("staff/search.html", hits=hits, tenants=tenants)
+        return _search(query)
+    now = utcnow()
+    month = month_of(now.date())
+    with snapshot() as tx:
+        reader = revenue.RevenueReader(tx)
+        months = {parse_month(row.key): row for row in reader.by_month()}
+        accounts = business.Accounts(tx, reader, month)
+        return render_template(
+            "staff/home.html",
+            concerns=numbered(partial(attention.concerns, tx, now, money_text), 8),
+            this_month=months.get(month),
+            last_month=months.get(previous_month(month)),
+            month=month,
+            chart=_revenue_chart(months, month) if months else None,
+            steps=None if months else first_steps.progress(tx),
+            base_url=absolute(""),
+            position=revenue.position(tx),
+            debts=accounts.debts,
+            accounts=accounts.largest(_TOP_TENANTS),
+        )
 
-    # The list runs A to Z, so "older" is later in the alphabet.
-    view = window()
-    with across_tenants(read_only=True) as tx:
-        listed = select(Tenant).order_by(Tenant.id.desc() if view.newer else Tenant.id)
-        if view.cursor:
-            listed = listed.where(
-                Tenant.id < view.cursor if view.newer else Tenant.id > view.cursor
-            )
-        found = list(tx.scalars(listed.limit(view.limit + 1)))
-        page = page_of(found, view, lambda tenant: tenant.id)
-        keys = [tenant.key for tenant in page.rows]
-        rows = tx.plain.rows(
-            "SELECT tenant, postpaid, suspended, balance FROM wallets WHERE tenant = ANY (%s)",
-            [keys],
-        )
-        unsent = tx.plain.select(
-            invoices.Collection,
-            "WHERE next_attempt_at IS NOT NULL AND problem IS NOT NULL LIMIT 10",
-        )
-        unreachable = tx.plain.column(
-            """SELECT tenant FROM wallets WHERE postpaid
-               AND tenant IN (SELECT tenant FROM tenants WHERE email IS NULL) LIMIT 10"""
-        )
-        tenants = named(tx, {*unreachable, *(each.tenant for each in unsent)})
-    return render_template(
-        "staff/home.html",
-        page=page,
-        wallets={row.tenant: row for row in rows},
-        unsent=unsent,
-        unreachable=set(unreachable) - {each.tenant for each in unsent},
-        tenants=tenants,
-    )
+
+@blueprint.get("/tenants")
+@for_staff()
+def tenant_list() -> str:
+    sort = asked("sort") or "id"
+    order, descending = sort.removeprefix("-"), sort.startswith("-")
+    if order not in business.ORDERS:
+        raise Invalid(f"tenants can be sorted by {', '.join(business.ORDERS)}", "sort")
+    month = month_of(utcnow().date())
+    with snapshot() as tx:
+        accounts = business.Accounts(tx, revenue.RevenueReader(tx), month)
+        page = numbered(partial(accounts.listed, order, descending), 50)
+    return render_template("staff/tenants.html", page=page, sort=sort)
 
 
 @blueprint.get("/tenants/<tenant>")
 @for_staff()
 @for_tenant()
 def tenant(access: Access) -> str:
-    now, event_id = utcnow(), asked("event_id")
-    params = {"tenant": access.key, "event_id": event_id}
-    mine = "WHERE tenant = %(tenant)s" + (" AND event_id = %(event_id)s" if event_id else "")
+    now = utcnow()
     with access.read() as tx:
+        which = tx, access.key, asked("event_id")
         return render_template(
             "staff/tenant.html",
             now=now,
             wallet=wallets.standing(tx, access.key, now),
-            holds=tx.plain.select(
-                Hold,
-                f"{mine} AND expires_at IS NOT NULL ORDER BY expires_at DESC LIMIT {_SHOWN}",
-                params,
-            ),
-            unpaid=tx.plain.select(UnpaidTurn, f"{mine} ORDER BY place LIMIT {_SHOWN}", params),
-            refusals=tx.plain.select(
-                refusals.Refusal, f"{mine} ORDER BY n DESC LIMIT {_SHOWN}", params
-            ),
-            topups=topup_rows.page(tx, access.key, Window(10)).rows,
-            customer=tx.plain.value(
-                "SELECT stripe_id FROM stripe_customers WHERE tenant = %(tenant)s", params
-            ),
+            owing=[each for each in invoices.standings(tx, access.key, now) if each.owed],
+            refusals=numbered(partial(unsettled.refusals, *which), 25, "refusals_page"),
+            holds=numbered(partial(unsettled.holds, *which), 10, "holds_page"),
+            unpaid=numbered(partial(unsettled.unpaid_turns, *which), 10, "unpaid_page"),
+            topups=topups.page(tx, access.key, Window(5)).rows,
+            customer=customers.stored(tx, access.key),
         )
 
 
 @blueprint.get("/holds")
 @for_staff()
 def unreported_holds() -> str:
-    expired = "FROM holds WHERE expires_at <= now()"
+    now = utcnow()
     with across_tenants(read_only=True) as tx:
-        rows = tx.plain.tuples(
-            f"SELECT {columns(Hold)} {expired} ORDER BY expires_at DESC LIMIT 100"
-        )
-        [(count, amount)] = tx.plain.tuples(f"SELECT count(*), coalesce(sum(amount), 0) {expired}")
-        holds = [Hold(*row) for row in rows]
-        tenants = named(tx, {hold.tenant for hold in holds})
-    return render_template(
-        "staff/holds.html", holds=holds, tenants=tenants, count=count, amount=amount
-    )
+        page = numbered(partial(unsettled.unreported_holds, tx, now), 50)
+        count, amount = unsettled.unreported_total(tx, now)
+        named = tenants.by_keys(tx, {hold.tenant_key for hold in page.rows})
+    return render_template("staff/holds.html", page=page, tenants=named, count=count, amount=amount)

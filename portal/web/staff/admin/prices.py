@@ -1,5 +1,6 @@
 """The price book: all staff read it, and operators add to it."""
 
+from collections.abc import Sequence
 from datetime import UTC, datetime, time
 
 from flask import render_template
@@ -7,29 +8,80 @@ from flask import render_template
 from engine.core.periods import utcnow
 from engine.metering import uncharged
 from engine.pricing import listing
-from engine.pricing.book import Edition
+from engine.pricing.listing import Listed, PriceState
 from engine.usage.counts import LABELS
 from portal.actions import prices as actions
-from portal.context import runtime
+from portal.context import price_book, runtime
 from portal.web import form_values
 from portal.web.access import across_tenants, actor, asked, field, for_staff, form_of
+from portal.web.formats import day
+from portal.web.listing import numbered_from
 from portal.web.staff.admin.blueprint import blueprint, operator
+
+_ROWS_A_PAGE = 25
+_SECTIONS = {
+    "current": [PriceState.IN_FORCE],
+    "scheduled": [PriceState.SCHEDULED],
+    "past": [PriceState.PAST, PriceState.WITHDRAWN],
+}
 
 
 @blueprint.get("/prices")
 @for_staff()
 def prices() -> str:
-    now = utcnow()
+    now, text = utcnow(), (asked("q") or "")[:600]
     with across_tenants(read_only=True) as tx:
+        book = price_book(tx)
+        found = listing.search(tx, book, text, now) if text else listing.own_prices(tx, book, now)
+        pages = {
+            name: numbered_from(
+                [e for e in found if e.state in states], _ROWS_A_PAGE, f"{name}_page"
+            )
+            for name, states in _SECTIONS.items()
+        }
+        shown = [each.row for page in pages.values() for each in page.rows]
         return render_template(
             "staff/prices.html",
-            book=Edition(tx, 0),
-            rows=listing.prices(tx, asked("q") or "", now),
-            meters=listing.meters(tx),
-            exchange=listing.exchange_rates(tx),
+            book=book,
+            now=now,
+            pages=pages,
+            rates=listing.standard_rates(tx, shown, now),
+            billed_as=listing.billed_as(tx, book, text, now) if text else [],
+            meters=numbered_from(listing.meters(tx, book, now), _ROWS_A_PAGE, "meters_page"),
+            exchange=numbered_from(listing.exchange_rates(tx, book, now), 10, "exchange_page"),
             labels=LABELS,
             uncharged=uncharged.recent(tx, now),
         )
+
+
+@blueprint.post(
+    "/<any(prices, meters, exchange_rates):table>/<int(max=2147483647):price_id>/withdraw"
+)
+@operator
+@form_of("admin.prices")
+def withdraw_price(table: str, price_id: int) -> str:
+    actions.withdraw(actor(), table, price_id)
+    return "The scheduled price is withdrawn."
+
+
+def _added(start: datetime, listed: Sequence[Listed[listing.Row]]) -> str:
+    """What a price that starts then now means, among the others of its model or meter."""
+    ours = max(listed, key=lambda each: each.row.id)
+    said = f"The price is scheduled for {day(start)}."
+    if ours.state != PriceState.SCHEDULED:
+        early = ": a first price also covers the time before its date" if start > utcnow() else ""
+        said = f"The price is in force now{early}."
+    scheduled = (each.row.effective_from for each in listed if each.state == PriceState.SCHEDULED)
+    if later := [at for at in scheduled if at > start]:
+        said += f" Another replaces it on {day(min(later))}, unless you withdraw that one."
+    return said
+
+
+def _price_added(provider: str, model: str, start: datetime) -> str:
+    with across_tenants(read_only=True) as tx:
+        own = listing.own_prices(tx, price_book(tx), utcnow())
+    name = provider.lower(), model.lower()
+    return _added(start, [each for each in own if (each.row.provider, each.row.model) == name])
 
 
 def _decimal(name: str) -> str:
@@ -39,8 +91,8 @@ def _decimal(name: str) -> str:
 def _start() -> datetime | None:
     """Today, like an empty field, means now."""
     typed = field("effective_from")
-    day = form_values.day(typed, "effective_from") if typed else None
-    return datetime.combine(day, time(), UTC) if day and day != utcnow().date() else None
+    first = form_values.day(typed, "effective_from") if typed else None
+    return datetime.combine(first, time(), UTC) if first and first != utcnow().date() else None
 
 
 @blueprint.post("/prices")
@@ -49,10 +101,9 @@ def _start() -> datetime | None:
 def add_price() -> str:
     kinds = ["input", "output", *(kind for kind in ("cache_read", "cache_write") if field(kind))]
     rates = {kind: _decimal(kind) for kind in kinds}
-    actions.add_price(
-        actor(), field("provider"), field("model"), rates, _start(), flat=bool(field("flat"))
-    )
-    return "The price is added."
+    name = field("provider"), field("model")
+    start = actions.add_price(actor(), *name, rates, _start(), flat=bool(field("flat")))
+    return _price_added(*name, start)
 
 
 @blueprint.post("/prices/same-as")
@@ -60,21 +111,25 @@ def add_price() -> str:
 @form_of("admin.prices")
 def add_same_as() -> str:
     same_as = field("same_as_provider"), field("same_as_model")
-    actions.add_same_as(actor(), field("alias_provider"), field("alias"), same_as, _start())
-    return "The price is added."
+    name = field("alias_provider"), field("alias")
+    return _price_added(*name, actions.add_same_as(actor(), *name, same_as, _start()))
 
 
 @blueprint.post("/meters")
 @operator
 @form_of("admin.prices")
 def add_meter() -> str:
-    actions.add_meter(actor(), field("event_type"), _decimal("unit_price"), _start())
-    return "The meter is added."
+    name = field("event_type")
+    start = actions.add_meter(actor(), name, _decimal("unit_price"), _start())
+    with across_tenants(read_only=True) as tx:
+        meters = listing.meters(tx, price_book(tx), utcnow())
+    return _added(start, [each for each in meters if each.row.event_type == name.lower()])
 
 
 @blueprint.post("/exchange-rates")
 @operator
 @form_of("admin.prices")
 def add_exchange_rate() -> str:
-    actions.add_exchange_rate(actor(), _decimal("per_usd"), _start())
-    return "The exchange rate is added."
+    start = actions.add_exchange_rate(actor(), _decimal("per_usd"), _start())
+    with across_tenants(read_only=True) as tx:
+        return _added(start, listing.exchange_rates(tx, price_book(tx), utcnow()))

@@ -1,0 +1,110 @@
+"""The operator's list of tenants, with what each spends and owes."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import date
+
+from sqlalchemy import func, select
+
+from engine.core.database import Tx
+from engine.core.models.guard import UnpaidTurn
+from engine.core.models.invoices import Collection, Invoice
+from engine.core.models.payments import StripeCustomer
+from engine.core.models.tenants import Tenant, Wallet
+from engine.core.periods import previous_month
+from engine.money import Nanos
+from engine.reporting.revenue import RevenueReader
+
+ORDERS = ("id", "this_month", "last_month", "balance", "owed")
+
+
+@dataclass(frozen=True, slots=True)
+class Account:
+    """`owed` can be paid now: open invoices, unpaid turns and a balance below zero."""
+
+    tenant: Tenant
+    wallet: Wallet
+    this_month: Nanos
+    last_month: Nanos
+    unbilled: Nanos
+    owed: Nanos
+
+
+def tenants_after(tx: Tx, tenant_id: str | None, limit: int) -> Sequence[Tenant]:
+    found = select(Tenant).where(Tenant.id > (tenant_id or ""))
+    return tx.scalars(found.order_by(Tenant.id).limit(limit)).all()
+
+
+def with_billing(tx: Tx, tenants: Sequence[Tenant]) -> list[tuple[Tenant, Wallet, str | None]]:
+    """Each tenant with its wallet, and the id of its Stripe customer."""
+    billing = select(Wallet, StripeCustomer.stripe_id).outerjoin_from(Wallet, StripeCustomer)
+    theirs = billing.where(Wallet.tenant_key.in_([tenant.key for tenant in tenants]))
+    found = {wallet.tenant_key: (wallet, customer) for wallet, customer in tx.execute(theirs)}
+    return [(tenant, *found[tenant.key]) for tenant in tenants]
+
+
+def debts(tx: Tx) -> Counter[int]:
+    """What each tenant owes now."""
+    # Stripe's figure has tax and credit notes in it, but is known only once it has the invoice.
+    left = func.coalesce(Collection.remaining, Invoice.amount_due)
+    invoiced = select(Collection.tenant_key, left).join_from(Collection, Invoice)
+    owed: Counter[int] = Counter()
+    for query in (
+        invoiced.where(Collection.status.not_in(("paid", "void"))),
+        select(UnpaidTurn.tenant_key, func.sum(UnpaidTurn.charge)).group_by(UnpaidTurn.tenant_key),
+        select(Wallet.tenant_key, -Wallet.balance).where(Wallet.balance < 0),
+    ):
+        for key, amount in tx.execute(query):
+            owed[key] += amount
+    return owed
+
+
+class Accounts:
+    """Read it in one staff snapshot."""
+
+    def __init__(self, tx: Tx, revenue: RevenueReader, month: date) -> None:
+        self._tx, self._revenue = tx, revenue
+        self._months = {"this_month": month, "last_month": previous_month(month)}
+        self.debts = debts(tx)
+
+    def listed(self, order: str, descending: bool, offset: int, limit: int) -> list[Account]:
+        by_id = select(Tenant.key).order_by(Tenant.id.desc() if descending else Tenant.id)
+        if order == "id":
+            return self.of(self._tx.scalars(by_id.offset(offset).limit(limit)).all())
+        figures, sign = self._figures(order), -1 if descending else 1
+        every = self._tx.scalars(select(Tenant.key).order_by(Tenant.id))
+        keys = sorted(every, key=lambda key: sign * figures.get(key, 0))
+        return self.of(keys[offset : offset + limit])
+
+    def largest(self, limit: int) -> list[Account]:
+        """By their spend in this month and the last together, then by their id."""
+        keys = self._revenue.top_tenants(self._months["last_month"], limit)
+        keys += self._tx.scalars(select(Tenant.key).order_by(Tenant.id).limit(limit))
+        return self.of(list(dict.fromkeys(keys))[:limit])
+
+    def _figures(self, order: str) -> Mapping[int, Nanos]:
+        if order == "balance":
+            held = select(Wallet.tenant_key, Wallet.balance).where(Wallet.balance != 0)
+            return dict(self._tx.execute(held).all())
+        return self.debts if order == "owed" else self._revenue.charges(self._months[order])
+
+    def of(self, keys: Sequence[int]) -> list[Account]:
+        """In the order given."""
+        tx = self._tx
+        both = select(Tenant, Wallet).where(Wallet.tenant_key == Tenant.key, Tenant.key.in_(keys))
+        this, last = (self._revenue.charges(month, keys) for month in self._months.values())
+        totals = select(Invoice.tenant_key, func.sum(Invoice.total)).group_by(Invoice.tenant_key)
+        invoiced = dict(tx.execute(totals.where(Invoice.tenant_key.in_(keys))).all())
+        found = {
+            tenant.key: Account(
+                tenant,
+                wallet,
+                this.get(tenant.key, 0),
+                last.get(tenant.key, 0),
+                wallet.accrued - invoiced.get(tenant.key, 0),
+                self.debts[tenant.key],
+            )
+            for tenant, wallet in tx.execute(both)
+        }
+        return [found[key] for key in keys]

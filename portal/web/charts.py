@@ -1,0 +1,106 @@
+"""The geometry of a stacked bar chart of spend. `templates/tenant/charts.html` draws it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import date
+from itertools import groupby
+
+from engine.core.periods import DAY
+from engine.money import Nanos
+from engine.reporting.summary import Breakdown, Group
+
+NAMED_SERIES = 5
+_MOST_DAYS, _MOST_WEEKS = 100, 80
+_STEPS = 4
+_MOST_LABELS = 6
+
+
+@dataclass(frozen=True, slots=True)
+class Bar:
+    """A day, a week or a month, with an amount for each series."""
+
+    start: date
+    end: date
+    amounts: list[Nanos]
+    labelled: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Chart:
+    """`series` has the groups' keys, and None for all the rest. `paths` draws each, in a box that
+    is 100 high and as wide as there are bars."""
+
+    unit: str
+    series: list[str | None]
+    bars: list[Bar]
+    ticks: list[Nanos]
+    paths: list[str]
+
+
+def of_breakdown(
+    breakdown: Breakdown, top: list[Group], days: Mapping[date, Nanos], start: date, end: date
+) -> Chart:
+    """The first groups by name, and the rest together. `days` has each day's total."""
+    if breakdown.by == "day":
+        return stacked({None: days}, start, end)
+    series: dict[str | None, Mapping[date, Nanos]] = {}
+    series.update(breakdown.daily([group.key for group in top[:NAMED_SERIES]]))
+    # A row may have several tags or none, so the other tags are not what these leave.
+    if len(top) > NAMED_SERIES and breakdown.by != "tag":
+        series[None] = {
+            day: total - sum(named.get(day, 0) for named in series.values())
+            for day, total in days.items()
+        }
+    return stacked(series, start, end)
+
+
+def stacked(
+    series: Mapping[str | None, Mapping[date, Nanos]], start: date, end: date, unit: str = ""
+) -> Chart:
+    """Without a `unit`, the bars are as fine as will fit."""
+    days = [start + n * DAY for n in range((end - start).days + 1)]
+    if not unit:
+        unit = (
+            "day"
+            if len(days) <= _MOST_DAYS
+            else "week"
+            if len(days) <= _MOST_WEEKS * 7
+            else "month"
+        )
+
+    def first_of(day: date) -> date:
+        return day - {"day": 0, "week": day.weekday(), "month": day.day - 1}[unit] * DAY
+
+    runs = [list(run) for _, run in groupby(days, first_of)]
+    every = -(-len(runs) // _MOST_LABELS)
+    bars = [
+        Bar(
+            run[0],
+            run[-1],
+            [sum(amounts.get(day, 0) for day in run) for amounts in series.values()],
+            n % every == every // 2,
+        )
+        for n, run in enumerate(runs)
+    ]
+    ticks = _ticks(max(sum(bar.amounts) for bar in bars))
+    paths = [_path(bars, index, ticks[0]) for index in range(len(series))]
+    return Chart(unit, list(series), bars, ticks, paths)
+
+
+def _ticks(peak: Nanos) -> list[Nanos]:
+    """Round amounts, from the first that reaches the peak down to zero."""
+    least = max(-(-peak // _STEPS), 1)
+    power = 10 ** (len(str(least)) - 1)
+    step = next(size * power for size in (1, 2, 5, 10) if size * power >= least)
+    return [step * n for n in range(max(-(-peak // step), 1), -1, -1)]
+
+
+def _path(bars: list[Bar], index: int, top: Nanos) -> str:
+    # A chart of a few days would otherwise be a few slabs.
+    width = min(0.72, len(bars) / 14)
+    return "".join(
+        f"M{n + (1 - width) / 2:.2f} {100 - 100 * sum(bar.amounts[:index]) / top:.2f}"
+        f"h{width:.2f}v-{100 * bar.amounts[index] / top:.2f}h-{width:.2f}z"
+        for n, bar in enumerate(bars)
+        if bar.amounts[index]
+    )
