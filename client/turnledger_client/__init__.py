@@ -5,6 +5,7 @@ from turnledger_client.errors import (
     AlreadyHeld,
     BudgetExceeded,
     InsufficientBalance,
+    NoTenant,
     Refused,
     RequestError,
     SpoolError,
@@ -17,6 +18,7 @@ from turnledger_client.errors import (
 )
 from turnledger_client.ledger import Turnledger
 from turnledger_client.outcomes import Outcome, Receipt, Rejected, Released, Spooled, Unpaid
+from turnledger_client.runs import Run
 from turnledger_client.spool import Entry, Spool
 from turnledger_client.turn import Turn
 
@@ -26,12 +28,14 @@ __all__ = [
     "BudgetExceeded",
     "Entry",
     "InsufficientBalance",
+    "NoTenant",
     "Outcome",
     "Receipt",
     "Refused",
     "Rejected",
     "Released",
     "RequestError",
+    "Run",
     "Spool",
     "SpoolError",
     "Spooled",

@@ -6,8 +6,8 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
-from turnledger_client.courier import Courier
 from turnledger_client.ledger import settings
+from turnledger_client.sender import SpoolSender
 from turnledger_client.spool import Spool, default_root
 from turnledger_client.transport import Transport
 
@@ -30,7 +30,7 @@ def main() -> int:
     spool = Spool(options.spool_dir or default_root(), url, api_key)
     if options.action == "retry":
         spool.retry(other_keys=options.other_keys)
-        Courier(Transport(url, api_key, timeout_seconds=60, retries=0), spool).flush()
+        SpoolSender(Transport(url, api_key, timeout_seconds=60, retries=0), spool).flush()
     entries = spool.entries()
     for entry in entries:
         print(json.dumps(asdict(entry), default=str))

@@ -1,4 +1,7 @@
-"""Puts a time limit on streams that are still being read after the app has left them."""
+"""Puts a time limit on draining: reading a stream to its end after the app has left it.
+
+Providers send usage last, so a stream that is closed early would have to be estimated.
+"""
 
 import queue
 import threading
@@ -16,7 +19,7 @@ class Drain:
         drains.live.add(self)
 
     def abandon(self) -> None:
-        """Takes no lock, since the garbage collector may call it at any point."""
+        """Start the time limit. It takes no lock, since the garbage collector may call it."""
         if self.deadline is None and not self.settled.is_set():
             self.deadline = time.monotonic() + self._drains.seconds
             self._drains.abandoned.put(self)
@@ -26,7 +29,7 @@ class Drain:
         self.settled.set()
 
     def wait(self) -> None:
-        """Until the stream has given its usage, or is cut off at its deadline."""
+        """Wait until the stream has given its usage, and cut it off at its deadline."""
         if not self.settled.wait(max((self.deadline or 0) - time.monotonic(), 0)):
             self.cut()
 
@@ -43,9 +46,13 @@ class Drains:
     def stop(self) -> None:
         self.abandoned.put(None)
 
-    def finish(self, owner: object = None) -> None:
-        """Wait for every open stream, or for those on one HTTP client."""
-        drains = [each for each in self.live.copy() if owner is None or each.owner is owner]
+    def finish(self, http_client: object = None) -> None:
+        """Wait for every open stream, or for those on the connections of one HTTP client."""
+        drains = [
+            each
+            for each in self.live.copy()
+            if http_client is None or getattr(each.owner, "inner", None) is http_client
+        ]
         for drain in drains:
             drain.abandon()
         for drain in drains:

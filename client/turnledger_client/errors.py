@@ -22,7 +22,11 @@ class SpoolError(TurnledgerError):
 
 
 class Unmetered(TurnledgerError):
-    """A wrapped client was asked for work that may cost money and that it cannot bill."""
+    """A call may cost money, and cannot be billed."""
+
+
+class NoTenant(TurnledgerError):
+    """A metered call was made with nobody to pay for it."""
 
 
 class Taken(TurnledgerError):

@@ -1,23 +1,25 @@
-"""The client's front door."""
+"""`Turnledger`, the object through which an app bills its calls."""
 
 import atexit
 import os
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Self, TypeVar
 
-from turnledger_client import usage
+from turnledger_client import integrations
+from turnledger_client.metering.meter import EventIds, Meter
+from turnledger_client.names import checked_tags, known_tier
 from turnledger_client.outcomes import Outcome
+from turnledger_client.report import Report, checked_tools
+from turnledger_client.runs import Block, Run
 from turnledger_client.runtime import Runtime
-from turnledger_client.sdk.calls import Scope
-from turnledger_client.sdk.wrapping import wrap
 from turnledger_client.spool import Kind, Spool, default_root
-from turnledger_client.transport import Json, Transport, normal_url
-from turnledger_client.turn import Turn, present
+from turnledger_client.transport import Json, Transport, normal_url, without_none
+from turnledger_client.turn import Turn, warn_of_estimate
 
-Sdk = TypeVar("Sdk")
+Client = TypeVar("Client")
 
 
 def settings(url: str | None, api_key: str | None) -> tuple[str, str]:
@@ -51,32 +53,54 @@ class Turnledger:
         self._runtimes: dict[int, Runtime] = {}
         self._runtime()
 
+    def paying(
+        self,
+        tenant: str,
+        *,
+        user: str | None = None,
+        tags: Iterable[str] = (),
+        run_id: str | None = None,
+    ) -> Run:
+        """A context manager, sync or async, in which `tenant` pays for every metered call."""
+        integrations.watch_for_unmetered_calls()
+        return Run(tenant, user, tags, run_id)
+
+    def unbilled(self) -> Block:
+        """A context manager for the app's own calls, which no tenant pays for."""
+        return Block(None)
+
     def wrap(
         self,
-        client: Sdk,
-        tenant: str,
+        client: Client,
+        tenant: str | None = None,
         *,
         event_id: str | None = None,
         user: str | None = None,
         tags: Iterable[str] = (),
         provider: str | None = None,
         max_input_tokens: int | None = None,
-        default_output_tokens: int = 4096,
+        default_output_tokens: int | None = None,
         context_tokens: int = 128_000,
         ttl_seconds: int = 900,
-    ) -> Sdk:
-        """A copy of an `openai` or `anthropic` client, sync or async, that bills `tenant`."""
-        scope = Scope(
+    ) -> Client:
+        """A metered copy of an SDK client or of a framework's model.
+
+        It bills `tenant`, or else the tenant of the `paying` block in which it is called.
+        The `litellm` module has no copy to make, so it is metered for the whole process.
+        """
+        meter = Meter(
             self._runtime,
-            present(tenant=tenant, user=user, ttl_seconds=ttl_seconds),
-            event_id,
-            usage.checked_tags(tags),
-            provider,
-            max_input_tokens,
-            default_output_tokens,
-            context_tokens,
+            tenant=tenant,
+            user=user,
+            tags=tuple(checked_tags(tags)),
+            event_ids=None if event_id is None else EventIds(event_id),
+            provider=provider,
+            max_input_tokens=max_input_tokens,
+            default_output_tokens=default_output_tokens,
+            context_tokens=context_tokens,
+            ttl_seconds=ttl_seconds,
         )
-        return wrap(client, scope)
+        return integrations.wrap(client, meter)
 
     def turn(
         self,
@@ -94,7 +118,7 @@ class Turnledger:
         ttl_seconds: int = 900,
     ) -> Turn:
         """A context manager, sync or async, around one call to any provider."""
-        hold = present(
+        hold = without_none(
             tenant=tenant,
             event_id=str(uuid.uuid4()) if event_id is None else event_id,
             provider=provider,
@@ -102,7 +126,7 @@ class Turnledger:
             max_input_tokens=max_input_tokens,
             max_output_tokens=max_output_tokens,
             user=user,
-            service_tier=usage.known_tier(service_tier) or service_tier,
+            service_tier=known_tier(service_tier) or service_tier,
             ttl_seconds=ttl_seconds,
         )
         return Turn(self._runtime(), hold, tags, prompt_bytes)
@@ -118,20 +142,16 @@ class Turnledger:
         user: str | None = None,
         tags: Iterable[str] = (),
         service_tier: str | None = None,
+        tools: Mapping[str, int] | None = None,
         occurred_at: datetime | None = None,
     ) -> Outcome:
         """Bill a completed turn that had no hold. `response` may be its usage object."""
-        holder, counts = usage.find_usage(response)
-        tier = usage.known_tier(usage.field(holder, "service_tier"))
-        body = present(
-            tenant=tenant,
-            event_id=event_id,
-            provider=provider,
-            model=usage.billed_model(model, usage.field(holder, "model")),
-            usage=counts,
-            service_tier=tier or usage.known_tier(service_tier),
-            user=user,
-        )
+        report = Report(provider, model, known_tier(service_tier))
+        report.tools = checked_tools(dict(tools or {}))
+        report.observe(response)
+        if not report.measured:
+            warn_of_estimate(event_id, response)
+        body = report.fields() | without_none(tenant=tenant, event_id=event_id, user=user)
         return self._submit("turn", body, tags, occurred_at)
 
     def event(
@@ -146,14 +166,14 @@ class Turnledger:
         occurred_at: datetime | None = None,
     ) -> Outcome:
         """Bill other metered work."""
-        body = present(
+        body = without_none(
             tenant=tenant, event_id=event_id, event_type=event_type, units=units, user=user
         )
         return self._submit("event", body, tags, occurred_at)
 
     def flush(self) -> bool:
         """Send the spool now. False if some of it has to wait."""
-        return self._runtime().courier.flush()
+        return self._runtime().sender.flush()
 
     def close(self) -> None:
         """Finish open streams and try the spool once more. This also runs at exit."""
@@ -189,8 +209,8 @@ class Turnledger:
         if at is not None and at.utcoffset() is None:
             raise ValueError("occurred_at needs a time zone")
         runtime = self._runtime()
-        body |= present(
-            tags=usage.checked_tags(tags) or None,
+        body |= without_none(
+            tags=checked_tags(tags) or None,
             occurred_at=at.isoformat() if at else runtime.now(),
         )
-        return runtime.courier.deliver(self.spool.open(kind, body), kind, body)
+        return runtime.sender.deliver(self.spool.open(kind, body), kind, body)

@@ -1,4 +1,4 @@
-"""What became of a report. These are returned, not raised: the work is already done."""
+"""What became of a report. These are returned, not raised, as the call has been made."""
 
 from dataclasses import dataclass
 from decimal import Decimal
@@ -54,5 +54,5 @@ def read_outcome(status: int, body: dict[str, Any]) -> Outcome:
         return Unpaid(Decimal(body["required"]))
     if status in (402, 404, 409, 413, 422) and "code" in body:
         return Rejected(status, body["code"], body.get("detail", ""))
-    # A bad key or a fault says nothing against the item itself.
+    # A wrong key or a server fault is not the report's doing, so it is sent again later.
     return Spooled()

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from typing import TypeVar
 
-from turnledger_client.courier import Courier
 from turnledger_client.drains import Drains
+from turnledger_client.sender import SpoolSender
 from turnledger_client.spool import Spool
 from turnledger_client.transport import Transport
 
@@ -21,27 +21,27 @@ _TOLERATED_SKEW_SECONDS = 60
 class Runtime:
     def __init__(self, transport: Transport, spool: Spool, drain_seconds: float) -> None:
         self.transport, self.spool = transport, spool
-        self.courier, self.drains = Courier(transport, spool), Drains(drain_seconds)
+        self.sender, self.drains = SpoolSender(transport, spool), Drains(drain_seconds)
         self.threads = ThreadPoolExecutor(_MAX_THREADS, "turnledger")
         self._skew_seconds = 0.0
 
     def start(self) -> None:
-        self.courier.start()
+        self.sender.start()
         self.drains.start()
 
     def close(self) -> None:
         self.drains.finish()
         self.drains.stop()
-        self.courier.stop()
-        self.courier.flush()
+        self.sender.stop()
+        self.sender.flush()
         self.transport.close()
 
     async def offload(self, work: Callable[[], T]) -> T:
-        """Async callers share the blocking code. It runs to its end even if they are cancelled."""
+        """Run blocking code in a thread. It runs to its end even if the caller is cancelled."""
         return await asyncio.shield(asyncio.wrap_future(self.threads.submit(work)))
 
     def set_clock(self, server_time: float) -> None:
-        """A wrong clock here would have turns refused, or billed to the wrong day."""
+        """Follow the server's clock, as a wrong one would have turns refused or misdated."""
         skew = server_time - time.time()
         self._skew_seconds = skew if abs(skew) > _TOLERATED_SKEW_SECONDS else 0
 

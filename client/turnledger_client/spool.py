@@ -57,7 +57,7 @@ class Entry:
     other_key: bool
 
 
-class Slot:
+class SpoolFile:
     """A file that this process is still writing, and that no other may send."""
 
     def __init__(self, path: Path) -> None:
@@ -67,13 +67,13 @@ class Slot:
 
     def write(self, kind: Kind, body: Json, rejection: Rejected | None = None) -> None:
         record = {"kind": kind, "body": body, "rejection": rejection and asdict(rejection)}
-        # The newline comes first, so that a torn line cannot spoil the next.
+        # The newline comes first, so that a half-written line cannot run into this one.
         line = b"\n" + encode(record)
         if os.write(self._descriptor, line) < len(line):
             raise OSError("the disk is full")
 
     def keep(self) -> None:
-        """Leave it for any process to send. Only now is it worth waiting for the disk."""
+        """Sync and unlock the file, so that any process may send it. Most files never need this."""
         try:
             os.fsync(self._descriptor)
             _sync_folder(self.path.parent)
@@ -93,7 +93,7 @@ class Slot:
 
 
 class Spool:
-    """One server's folder."""
+    """The folder of reports for one server."""
 
     def __init__(self, root: Path, url: str, api_key: str) -> None:
         self.folder = root.absolute() / _digest(url)
@@ -121,33 +121,33 @@ class Spool:
     def pending(self) -> Iterator[Entry]:
         return (entry for entry in self._scan(self._prefix, (".turn",)) if entry.state == "pending")
 
-    def open(self, kind: Kind, body: Json) -> Slot:
+    def open(self, kind: Kind, body: Json) -> SpoolFile:
         path = self.folder / f"{self._prefix}{time.time_ns()}-{secrets.token_hex(6)}.turn"
         try:
             try:
-                slot = Slot(path)
+                file = SpoolFile(path)
             except FileNotFoundError:
                 self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-                slot = Slot(path)
+                file = SpoolFile(path)
             try:
-                slot.write(kind, body)
+                file.write(kind, body)
             except OSError:
-                slot.remove()
+                file.remove()
                 raise
         except OSError as error:
             raise SpoolError(f"cannot write to {self.folder}; set spool_dir: {error}") from error
-        return slot
+        return file
 
     def reject(self, path: Path, kind: Kind, body: Json, rejection: Rejected) -> None:
-        slot = self.open(kind, body)
+        file = self.open(kind, body)
         try:
-            slot.write(kind, body, rejection)
+            file.write(kind, body, rejection)
             # Named after the original, so that two processes that both sent it leave one file.
-            slot.path.rename(path.with_suffix(".rejected"))
+            file.path.rename(path.with_suffix(".rejected"))
         except OSError:
-            slot.remove()
+            file.remove()
             raise
-        slot.keep()
+        file.keep()
         path.unlink(missing_ok=True)
 
     def _scan(self, prefix: str, suffixes: tuple[str, ...]) -> Iterator[Entry]:

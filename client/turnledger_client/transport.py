@@ -25,13 +25,17 @@ def encode(value: object) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()
 
 
+def without_none(**fields: object) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
 def backoff_seconds(failures: int, retry_after: float = 0) -> float:
     """Jittered, so that apps do not all return at once after an outage."""
     return max(retry_after, min(0.25 * 2.0 ** min(failures, 10), 30) * random.uniform(0.5, 1))
 
 
 def normal_url(url: str) -> str:
-    """One spelling for each server, since the spool is filed under it."""
+    """Give each server one spelling, since the spool's folder is named after the URL."""
     parts = urlsplit(url.strip())
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.username:
         raise ValueError("the server's URL must look like https://billing.example.com")
@@ -61,7 +65,7 @@ class Transport:
         self._idle: deque[tuple[http.client.HTTPConnection, float]] = deque()
 
     def post(self, path: str, body: bytes) -> tuple[int, Json]:
-        """One try. Raises `Unavailable` for whatever is worth another."""
+        """Try once. Raises `Unavailable` for any failure that a retry might cure."""
         reply, content = self._exchange(path, body)
         if reply.status >= 500 or reply.status in (408, 429):
             wait = _retry_after(reply.getheader("Retry-After"))
@@ -74,7 +78,7 @@ class Transport:
             document = {"detail": f"{self._url} answered {reply.status}, and not as turnledger"}
         return reply.status, document
 
-    def post_patiently(self, path: str, body: bytes) -> tuple[int, Json]:
+    def post_with_retries(self, path: str, body: bytes) -> tuple[int, Json]:
         """Every try sends the same bytes, which the server treats as one request."""
         failures, maybe_received = 0, False
         while True:
@@ -96,7 +100,7 @@ class Transport:
         try:
             if connection := self._take_idle():
                 sent = True
-                # The server may have closed it meanwhile, which is no outage.
+                # The server may have closed an idle connection. A new one is tried below.
                 with contextlib.suppress(ConnectionError, ssl.SSLError):
                     return self._round_trip(connection, path, body)
             connection = self._connect()

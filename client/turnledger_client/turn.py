@@ -12,20 +12,23 @@ from decimal import Decimal
 from types import TracebackType
 from typing import Self
 
-from turnledger_client import errors, usage
+from turnledger_client import errors
 from turnledger_client.failures import cost_nothing
+from turnledger_client.names import checked_tags
 from turnledger_client.outcomes import Outcome, Spooled
+from turnledger_client.report import Report, checked_tools
 from turnledger_client.runtime import Runtime
-from turnledger_client.spool import Kind, Slot
-from turnledger_client.transport import Json, encode
+from turnledger_client.spool import Kind, SpoolFile
+from turnledger_client.transport import Json, encode, without_none
 
 log = logging.getLogger("turnledger")
 
-Delivery = Callable[[], None]
 
-
-def present(**fields: object) -> Json:
-    return {name: value for name, value in fields.items() if value is not None}
+def warn_of_estimate(event_id: str, reported: object) -> None:
+    cause = "no usage was reported"
+    if reported is not None:
+        cause = f"the {type(reported).__name__} that was reported holds no usage"
+    log.warning("%r is billed as an estimate, since %s", event_id, cause)
 
 
 class Turn:
@@ -42,22 +45,21 @@ class Turn:
         self.event_id: str = hold["event_id"]
         self.held: Decimal | None = None
         self.outcome: Outcome | None = None
-        self.usage: Json | None = None
-        self.completion_bytes = 0
-        self._runtime = runtime
+        self.runtime = runtime
+        self.so_far = Report(hold["provider"], hold["model"], hold.get("service_tier"))
+        self.so_far.prompt_bytes = prompt_bytes
         self._hold: Json = hold | {"attempt": secrets.token_hex(12)}
-        self._tags, self._prompt_bytes = usage.checked_tags(tags), prompt_bytes
-        self._model: str = hold["model"]
-        self._tier: str | None = hold.get("service_tier")
-        self._tokens: Json | None = None
+        self._tags = checked_tags(tags)
+        self._last_reported: object = None
         self._released, self._saved_bytes = False, 0
-        self._slot: Slot | None = None
+        self._file: SpoolFile | None = None
         self._lock = threading.RLock()
 
     def report(self, response: object) -> None:
         """Note a response, a stream event or a usage object. Later counts replace earlier ones."""
         self._check_open()
-        if self.observe(response):
+        self._last_reported = response
+        if self.so_far.observe(response):
             self.save()
 
     def report_tokens(
@@ -65,16 +67,25 @@ class Turn:
     ) -> None:
         """Note disjoint counts, for a provider whose usage object the server cannot read."""
         self._check_open()
-        self._tokens = present(
+        self.so_far.tokens = without_none(
             input=input, cache_read=cache_read, cache_write=cache_write, output=output
         )
         self.save()
 
+    def report_tools(self, **calls: int) -> None:
+        """Note billable tool calls that the response does not show, such as `web_search=3`."""
+        self._check_open()
+        self.so_far.tools |= checked_tools(calls)
+        self.save()
+
     def add_output(self, text: str) -> None:
         """Count the size of streamed text, for the estimate if usage never comes."""
-        self.completion_bytes += len(text.encode(errors="replace"))
-        # Saving at each quarter's growth keeps the file short.
-        if self.completion_bytes > self._saved_bytes * 1.25:
+        self.add_output_bytes(len(text.encode(errors="replace")))
+
+    def add_output_bytes(self, size: int) -> None:
+        self.so_far.completion_bytes += size
+        # Saving only when the text has grown by a quarter keeps the file short.
+        if self.so_far.completion_bytes > self._saved_bytes * 1.25:
             self.save()
 
     def release(self) -> None:
@@ -84,38 +95,26 @@ class Turn:
 
     @property
     def answered(self) -> bool:
-        return bool(self.usage or self._tokens or self.completion_bytes)
+        return self.so_far.measured or self.so_far.completion_bytes > 0
+
+    @property
+    def is_released(self) -> bool:
+        return self._released and not self.so_far.measured
 
     def __enter__(self) -> Self:
         if self.held is not None:
             raise RuntimeError("a turn is entered once; make another with the same event id")
+        self._place_hold()
         try:
-            status, reply = self._runtime.transport.post_patiently("/v1/holds", encode(self._hold))
-        except BaseException as error:
-            if not isinstance(error, errors.Unavailable) or error.maybe_received:
-                # The hold may exist, and would block both the money and the event id.
-                with contextlib.suppress(errors.SpoolError, OSError):
-                    slot = self._runtime.spool.open("release", self._release())
-                    self._runtime.courier.put_away(slot, "release", self._release(), Spooled())
-            raise
-        if status == 200 and "state" in reply:
-            taken = errors.AlreadyBilled if reply["state"] == "billed" else errors.AlreadyHeld
-            raise taken(f"the event id {self.event_id!r} is already {reply['state']}")
-        if status != 201 or "held" not in reply:
-            raise errors.from_problem(status, reply)
-        self.held = Decimal(reply["held"])
-        expiry = datetime.fromisoformat(reply["expires_at"]).timestamp()
-        self._runtime.set_clock(expiry - self._hold["ttl_seconds"])
-        try:
-            self._slot = self._runtime.spool.open(*self._record())
+            self._file = self.runtime.spool.open(*self._request())
         except errors.SpoolError:
             with contextlib.suppress(errors.Unavailable):
-                self._runtime.transport.post("/v1/holds/release", encode(self._release()))
+                self.runtime.transport.post("/v1/holds/release", encode(self._release_body()))
             raise
         return self
 
     async def __aenter__(self) -> Self:
-        entering = self._runtime.threads.submit(self.__enter__)
+        entering = self.runtime.threads.submit(self.__enter__)
         try:
             return await asyncio.wrap_future(entering)
         except asyncio.CancelledError:
@@ -127,24 +126,19 @@ class Turn:
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._judge(error)
+        self.note_error(error)
         self.finish()
 
     async def __aexit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._judge(error)
+        self.note_error(error)
         await self.afinish()
 
-    def observe(self, response: object) -> bool:
-        """`report` without the write to the spool. True if it carried usage."""
-        holder, counts = usage.find_usage(response)
-        if served := usage.field(holder, "model"):
-            self._model = usage.billed_model(self._hold["model"], served)
-        self._tier = usage.known_tier(usage.field(holder, "service_tier")) or self._tier
-        if counts:
-            self.usage = usage.replace_counts(self.usage, counts)
-        return bool(counts)
+    def note_error(self, error: BaseException | None) -> None:
+        """Release the hold if the error shows that the provider did no work."""
+        if error is not None and not self.answered and cost_nothing(error):
+            self._released = True
 
     def resume(self) -> None:
         """Take back a release, because the call is being tried again."""
@@ -154,78 +148,91 @@ class Turn:
 
     def tag(self, name: str) -> None:
         with contextlib.suppress(ValueError):
-            self._tags = usage.checked_tags([*self._tags, name])
+            self._tags = checked_tags([*self._tags, name])
 
     def save(self) -> None:
+        """Write to the spool what should be billed if the process died now."""
         with self._lock:
-            if self._slot is not None:
-                self._saved_bytes = self.completion_bytes
-                self._write(self._slot, *self._record())
+            if self._file is not None:
+                self._saved_bytes = self.so_far.completion_bytes
+                self._write(self._file, *self._request())
 
     def finish(self) -> None:
-        if deliver := self._seal():
-            deliver()
+        if send := self._close():
+            send()
 
     async def afinish(self) -> None:
-        if deliver := self._seal():
-            await self._runtime.offload(deliver)
+        if send := self._close():
+            await self.runtime.offload(send)
 
     def finish_later(self) -> None:
         """Finish without waiting for the server."""
-        if deliver := self._seal(later=True):
-            deliver()
+        if send := self._close(later=True):
+            send()
+
+    def _place_hold(self) -> None:
+        try:
+            status, reply = self.runtime.transport.post_with_retries(
+                "/v1/holds", encode(self._hold)
+            )
+        except BaseException as error:
+            if not isinstance(error, errors.Unavailable) or error.maybe_received:
+                # The hold may exist, and would block both the money and the event id.
+                with contextlib.suppress(errors.SpoolError, OSError):
+                    release = self._release_body()
+                    file = self.runtime.spool.open("release", release)
+                    self.runtime.sender.close_file(file, "release", release, Spooled())
+            raise
+        if status == 200 and "state" in reply:
+            taken = errors.AlreadyBilled if reply["state"] == "billed" else errors.AlreadyHeld
+            raise taken(f"the event id {self.event_id!r} is already {reply['state']}")
+        if status != 201 or "held" not in reply:
+            raise errors.from_problem(status, reply)
+        self.held = Decimal(reply["held"])
+        expiry = datetime.fromisoformat(reply["expires_at"]).timestamp()
+        self.runtime.set_clock(expiry - self._hold["ttl_seconds"])
 
     def _check_open(self) -> None:
-        if self._slot is None:
+        if self._file is None:
             raise RuntimeError("report a turn inside its `with` block")
 
-    def _judge(self, error: BaseException | None) -> None:
-        if error is not None and not self.answered and cost_nothing(error):
-            self._released = True
-
-    def _seal(self, *, later: bool = False) -> Delivery | None:
-        """Fix the report and its time on disk. Only the first caller gets something to send."""
+    def _close(self, *, later: bool = False) -> Callable[[], None] | None:
+        """Write the final report to disk. Only the first caller gets a function that sends it."""
         with self._lock:
-            slot, self._slot = self._slot, None
-            if slot is None:
+            file, self._file = self._file, None
+            if file is None:
                 return None
-            kind, body = self._record()
-            on_disk = self._write(slot, kind, body)
+            kind, body = self._request()
+            on_disk = self._write(file, kind, body)
         self.outcome = Spooled()
-        courier = self._runtime.courier
+        if kind == "turn" and not self.so_far.measured:
+            warn_of_estimate(self.event_id, self._last_reported)
         if later and on_disk:
-            return functools.partial(courier.put_away, slot, kind, body, self.outcome)
+            return functools.partial(self.runtime.sender.close_file, file, kind, body, self.outcome)
 
-        def deliver() -> None:
-            self.outcome = courier.deliver(slot, kind, body, on_disk=on_disk)
+        def send() -> None:
+            self.outcome = self.runtime.sender.deliver(file, kind, body, on_disk=on_disk)
 
-        return deliver
+        return send
 
-    def _write(self, slot: Slot, kind: Kind, body: Json) -> bool:
+    def _write(self, file: SpoolFile, kind: Kind, body: Json) -> bool:
         try:
-            slot.write(kind, body)
+            file.write(kind, body)
         except OSError as error:
             log.error("the spool could not take %s: %s", body, error)
             return False
         return True
 
-    def _release(self) -> Json:
+    def _release_body(self) -> Json:
         return {name: self._hold[name] for name in ("tenant", "event_id", "attempt")}
 
-    def _record(self) -> tuple[Kind, Json]:
-        if self._released and not (self.usage or self._tokens):
-            return "release", self._release()
-        return "turn", present(
+    def _request(self) -> tuple[Kind, Json]:
+        if self.is_released:
+            return "release", self._release_body()
+        return "turn", self.so_far.fields() | without_none(
             tenant=self._hold["tenant"],
             event_id=self.event_id,
-            provider=self._hold["provider"],
-            model=self._model,
-            usage=None if self._tokens else self.usage,
-            tokens=self._tokens,
-            occurred_at=self._runtime.now(),
-            service_tier=self._tier,
+            occurred_at=self.runtime.now(),
             user=self._hold.get("user"),
             tags=self._tags or None,
-            prompt_bytes=self._prompt_bytes,
-            completion_bytes=self.completion_bytes or None,
         )

@@ -1,102 +1,149 @@
-"""Picks the billable facts out of what a provider returns, and leaves all text behind."""
+"""Finds the usage object in whatever a library returns, and copies it without any text.
 
+The counts are not interpreted here. The server has the rules for every shape.
+"""
+
+import dataclasses
+import inspect
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from decimal import Decimal
+from enum import Enum
 from typing import Any
 
+from turnledger_client.names import is_name
 from turnledger_client.transport import Json
 
-_TIERS = frozenset(
-    {"standard", "default", "auto", "scale", "reserved", "on_demand", "standard_only"}
-    | {"flex", "priority", "fast", "ultrafast", "batch"}
+_USAGE_FIELDS = ("totalUsage", "usage", "usage_metadata", "usageMetadata")
+# The fields under which stream events and agent results keep a response.
+_ENVELOPES = (
+    "message",
+    "response",
+    "metadata",
+    "interaction",
+    "delta",
+    "context_wrapper",
+    "x_groq",
+    "data",
+    "raw",
 )
-_USAGE_FIELDS = ("usage", "usage_metadata", "usageMetadata")
-_ENVELOPES = ("message", "response", "metadata")
 # The only words in a usage object that bear on its price.
 _LABELS = frozenset(
-    {"type", "model", "modality", "ttl", "speed", "inference_geo"}
+    {"type", "model", "modality", "ttl", "speed", "inference_geo", "currency"}
     | {"service_tier", "serviceTier", "traffic_type", "trafficType"}
 )
-_NUMBER = re.compile(r"[0-9]{1,12}(\.[0-9]{1,20})?")
-_COUNT = re.compile(r"(?!max).*token", re.IGNORECASE)
-_NAME = re.compile(r"[^\x00-\x1f\x7f-\x9f\ud800-\udfff]{1,255}")
-_SNAPSHOT = re.compile(r"-(\d{4}-\d\d-\d\d|\d{8})$")
-_MAX_TAGS = 20
-
-
-def is_name(text: object) -> bool:
-    return isinstance(text, str) and bool(_NAME.fullmatch(text) and text.strip())
-
-
-def checked_tags(tags: Iterable[str]) -> list[str]:
-    """A hold carries no tags, so a bad one would otherwise surface after the provider is paid."""
-    listed = [tags] if isinstance(tags, str) else list(tags)
-    if len(listed) > _MAX_TAGS or not all(map(is_name, listed)):
-        raise ValueError("tags must be at most 20 strings of 1 to 255 printable characters")
-    return listed
-
-
-def known_tier(name: object) -> str | None:
-    """The server refuses a tier that it does not know, and a new name must not lose a turn."""
-    if not isinstance(name, str):
-        return None
-    tier = name.strip().lower().removeprefix("on_demand_").removeprefix("service_tier_")
-    return tier if tier in _TIERS else None
-
-
-def billed_model(requested: str, served: object) -> str:
-    """The model that answered, unless it is only a dated snapshot of the one asked for.
-
-    An operator's own price is filed under the name that the app uses.
-    """
-    if not isinstance(served, str) or not is_name(served):
-        return requested
-    return requested if _SNAPSHOT.sub("", served) == requested else served
+_NUMBER = re.compile(r"[0-9]{1,20}(\.[0-9]{1,20})?")
+_COUNT_NAME = re.compile(
+    r"(?!max).*(token|cost)|(seconds|characters|pages_processed|billed_units)$", re.IGNORECASE
+)
+# Ollama and OpenTelemetry put their counts among a response's or a span's other fields.
+_LOOSE_COUNT_NAME = re.compile(r"(prompt_)?eval_.*count$|gen_ai\.usage\.")
+_MAX_DEPTH = 8
 
 
 def field(source: object, name: str) -> Any:
+    """Read a key of a mapping or an attribute of an object, as libraries return both."""
     return source.get(name) if isinstance(source, Mapping) else getattr(source, name, None)
 
 
+def items(source: object, name: str) -> list[Any]:
+    """A field that should hold a list, or no items if it does not."""
+    value = field(source, name)
+    return list(value) if isinstance(value, list | tuple) else []
+
+
 def find_usage(source: object) -> tuple[object, Json | None]:
-    """The response inside `source` and its usage. `source` may also be a usage object itself."""
-    for holder in (source, *(field(source, name) for name in _ENVELOPES)):
+    """The response inside `source`, and its usage. `source` may also be a usage object itself."""
+    for response in _responses(source):
         for name in _USAGE_FIELDS:
-            if (usage := field(holder, name)) is not None:
-                counts = _counts(usage)
-                return holder, counts if isinstance(counts, dict) else None
-    fields = _fields(source) or {}
-    if any(_COUNT.match(str(name)) and type(value) is int for name, value in fields.items()):
-        return None, _counts(fields)
+            if (usage := field(response, name)) is not None:
+                counts = _without_text(usage() if inspect.isroutine(usage) else usage)
+                return response, counts if isinstance(counts, dict) else None
+    for holder in (source, field(source, "meta"), field(source, "attributes")):
+        if counts := _own_counts(holder):
+            return source, counts
     return source, None
 
 
-def replace_counts(earlier: Json | None, later: Json) -> Json:
-    """Streams repeat running totals. Anthropic's later ones omit what has not changed."""
+def merge_counts(earlier: Json | None, later: Json, response: object) -> Json:
+    """Combine the usage in two events of one stream. Most streams repeat running totals."""
+    if earlier is None:
+        return later
+    if field(response, "type") == "AIMessageChunk":
+        # LangChain's chunks carry increments. A sum of chunks is told apart by its full input.
+        is_sum = later.get("input_tokens", 0) >= earlier.get("input_tokens", 0) > 0
+        is_sum &= later.get("output_tokens", 0) >= earlier.get("output_tokens", 0)
+        return later if is_sum else add_counts(earlier, later)
     if "output_tokens" in later and "total_tokens" not in later:
-        return (earlier or {}) | later
+        # Anthropic's later events leave out what has not changed.
+        return earlier | later
     return later
 
 
-def _fields(value: object) -> Mapping[Any, Any] | None:
+def add_counts(first: Json, second: Json) -> Json:
+    total = first | second
+    for name in first.keys() & second.keys():
+        if isinstance(first[name], dict) and isinstance(second[name], dict):
+            total[name] = add_counts(first[name], second[name])
+        elif _is_number(first[name]) and _is_number(second[name]):
+            total[name] = first[name] + second[name]
+    return total
+
+
+def _responses(source: object) -> Iterator[object]:
+    yield source
+    yield from filter(None, (field(source, name) for name in _ENVELOPES))
+    # Each of LangChain's generations carries the usage of the whole call.
+    for first in items(source, "generations")[:1]:
+        yield field(first[0] if isinstance(first, list) and first else first, "message")
+
+
+def _own_counts(holder: object) -> Json | None:
+    """The counts of something that has no usage field, if it has counts of its own."""
+    fields = all_fields(holder) or {}
+    if loose := {name: v for name, v in fields.items() if _LOOSE_COUNT_NAME.match(str(name))}:
+        return _without_text(loose) or None
+    named = {name: value for name, value in fields.items() if _COUNT_NAME.match(str(name))}
+    counts: Json | None = _without_text(fields) if any(_without_text(named).values()) else None
+    return counts
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def all_fields(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value, Mapping):
         return value
-    dump = getattr(value, "model_dump", None)
-    return dump(mode="json", warnings=False) if dump else getattr(value, "__dict__", None)
+    if hasattr(value, "ListFields"):  # A protocol buffer, as xAI's SDK returns.
+        return {descriptor.name: item for descriptor, item in value.ListFields()}
+    if hasattr(value, "_asdict"):
+        return dict(value._asdict())
+    declared = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+    fields = {each.name: getattr(value, each.name, None) for each in declared}
+    fields |= getattr(value, "__dict__", {})
+    fields |= getattr(value, "__pydantic_extra__", None) or {}
+    return {name: item for name, item in fields.items() if not name.startswith("_")} or None
 
 
-def _counts(value: object, name: str = "") -> Any:
+def _without_text(value: object, name: str = "", depth: int = 0) -> Any:
+    if isinstance(value, Enum):
+        value = value.value
     if value is None or isinstance(value, int):
         return value
     if isinstance(value, float | Decimal):
         return float(value) if math.isfinite(value) else None
     if isinstance(value, str):
-        return value if (name in _LABELS and is_name(value)) or _NUMBER.fullmatch(value) else None
-    if isinstance(value, list | tuple):
-        return [kept for item in value if (kept := _counts(item)) is not None]
-    if (fields := _fields(value)) is None:
+        is_count = _NUMBER.fullmatch(value) and _COUNT_NAME.match(name)
+        return value if is_count or (name in _LABELS and is_name(value)) else None
+    if depth == _MAX_DEPTH:
         return None
-    pairs = ((str(key), _counts(item, str(key))) for key, item in fields.items())
-    return {key: kept for key, kept in pairs if kept is not None}
+    if (fields := all_fields(value)) is not None:
+        pairs = ((str(k), _without_text(item, str(k), depth + 1)) for k, item in fields.items())
+        return {key: kept for key, kept in pairs if kept is not None}
+    if isinstance(value, list | tuple):
+        # A list of bare numbers is token ids or an embedding, either of which gives the text away.
+        kept = (_without_text(item, "", depth + 1) for item in value if not _is_number(item))
+        return [item for item in kept if item is not None]
+    return None

@@ -12,7 +12,9 @@ from tests.harness import usd
 PROMPT = "a private prompt, of forty bytes in all."
 MESSAGES = [{"role": "user", "content": PROMPT}]
 # The mock's 1,000 tokens in and 200 out, at list prices.
-GPT, CLAUDE = "0.0045", "0.006"
+GPT = "0.0045"  # gpt-4o: 2.50 and 10 a million
+CLAUDE = "0.006"  # claude-sonnet-4-6: 3 and 15
+GEMINI = "0.0008"  # gemini-2.5-flash: 0.30 and 2.50
 _CLAUDE = {"model": "claude-sonnet-4-6", "messages": MESSAGES, "max_tokens": 500}
 
 
@@ -72,8 +74,8 @@ class Account:
         self.site, self.tenant = site, site.tenant("5", **options)
         self.id = self.tenant.id
 
-    def usage(self):
-        return self.site.api.all(f"/v1/tenants/{self.id}/usage", limit=1000)
+    def usage(self, **filters):
+        return self.site.api.all(f"/v1/tenants/{self.id}/usage", limit=1000, **filters)
 
     def held(self):
         return self.site.wallet(self.tenant).held

@@ -1,15 +1,20 @@
 import asyncio
 import functools
 import inspect
+import os
+import socket
 import threading
 
 import pytest
 
-from examples.mock_provider import MockProvider
+from examples.mock_provider import OFFLINE, MockProvider
 from tests.client.apps import Account
 from tests.client.gateway import Gateway
 from tests.harness import clean_environment
 from turnledger_client import Turnledger
+
+# The libraries read these when they are imported, so that none of them calls home.
+os.environ.update(OFFLINE)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -18,6 +23,22 @@ def pytest_pyfunc_call(pyfuncitem):
     if inspect.iscoroutinefunction(test := pyfuncitem.obj):
         pyfuncitem.obj = lambda **fixtures: asyncio.run(test(**fixtures))
     return (yield)
+
+
+@pytest.fixture(autouse=True)
+def _only_loopback(monkeypatch):
+    """Fails a test in which a library tries to reach another host."""
+    look_up, refused = socket.getaddrinfo, []
+
+    def guarded(host, *args, **options):
+        if host not in (None, "127.0.0.1", b"127.0.0.1", "localhost"):
+            refused.append(host)
+            raise socket.gaierror(f"tests do not reach {host}")
+        return look_up(host, *args, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", guarded)
+    yield
+    assert refused == []
 
 
 @pytest.fixture
@@ -86,4 +107,6 @@ def environment(site, provider, tmp_path):
         OPENAI_API_KEY="mock",
         ANTHROPIC_BASE_URL=provider.url,
         ANTHROPIC_API_KEY="mock",
+        GOOGLE_GEMINI_BASE_URL=provider.url,
+        GEMINI_API_KEY="mock",
     )

@@ -14,6 +14,8 @@ from examples.mock_provider import ANSWER, Script
 from tests.client.apps import CLAUDE, GPT
 from tests.harness import eventually, run_cli
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 _START = """
 import asyncio, os, sys

@@ -6,15 +6,18 @@ import pytest
 
 from tests.client.apps import ANTHROPIC, CHAT, MESSAGES, RESPONSES, done
 from turnledger_client import Unmetered
-from turnledger_client.sdk import plans
+from turnledger_client.metering.meter import Meter
+from turnledger_client.metering.plan import provider_at
+from turnledger_client.sdk.endpoints import text_exchange
 from turnledger_client.sdk.events import Events
 
 DATA = "A" * 400_000
 
 
 def planned(api="chat/completions", provider="openai", **body):
-    plan, sent = plans.plan(api, json.dumps({"model": "m"} | body).encode(), provider, 77, 128_000)
-    return plan, json.loads(sent)
+    content = json.dumps({"model": "m"} | body).encode()
+    exchange = text_exchange(api, content, provider, Meter(None))
+    return exchange.plan, json.loads(exchange.content)
 
 
 def said(*parts):
@@ -36,9 +39,9 @@ def test_an_output_limit_is_sent_and_held_for_each_choice(new_ledger, gateway, a
 
 
 def test_other_providers_get_their_own_name_and_limit():
-    assert plans.provider_at("api.deepseek.com", "openai") == "deepseek"
-    assert plans.provider_at("notopenrouter.ai", "openai") == "openai"
-    assert planned(provider="deepseek")[1]["max_tokens"] == 77
+    assert provider_at("https://api.deepseek.com", "openai") == "deepseek"
+    assert provider_at("https://notopenrouter.ai", "openai") == "openai"
+    assert planned(provider="deepseek")[1]["max_tokens"] == 4096
 
 
 @pytest.mark.parametrize(
@@ -59,7 +62,7 @@ def test_other_providers_get_their_own_name_and_limit():
 def test_the_input_is_bounded(body, least, prompt_bytes):
     plan, _ = planned(**body)
 
-    assert least <= plan.hold["max_input_tokens"] <= least + 1000
+    assert least <= plan.max_input_tokens <= least + 1000
     assert plan.prompt_bytes == prompt_bytes
 
 
@@ -68,8 +71,8 @@ async def test_work_that_cannot_be_billed_is_refused(sdk, ledger, account, provi
 
     for call in (
         lambda: gpt.images.generate(prompt="a cat"),
-        lambda: gpt.with_options(timeout=5).responses.compact(model="m"),
-        lambda: gpt.audio.transcriptions.create(model="m", file=b"a"),
+        lambda: gpt.with_options(timeout=5).fine_tuning.jobs.create(model="m", training_file="f"),
+        lambda: gpt.audio.transcriptions.create(model="m", file=b"a", response_format="srt"),
         lambda: RESPONSES.call(gpt, background=True),
         lambda: RESPONSES.call(gpt, tools=[{"type": "image_generation"}]),
         lambda: claude.messages.batches.create(requests=[]),
@@ -98,5 +101,5 @@ def test_running_counts_are_replaced_however_the_bytes_arrive(newline, ledger, a
         events = Events(turn, hide_usage=True)
         passed = b"".join(events.feed(bytes([byte])) for byte in raw) + events.rest()
 
-    assert (passed, events.ended, turn.completion_bytes) == (raw, True, 6)
+    assert (passed, events.ended, turn.so_far.completion_bytes) == (raw, True, 6)
     assert account.charges() == ["0.004"]

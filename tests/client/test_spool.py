@@ -4,6 +4,8 @@ import json
 import sys
 from datetime import datetime
 
+import pytest
+
 from examples.mock_provider import Script
 from tests.client.apps import ANTHROPIC, CHAT, CLAUDE, GPT, Account, done, read
 from tests.harness import Server, eventually, race, run_cli, unique
@@ -20,6 +22,7 @@ def leave(spool, account, **more):
     return slot.path
 
 
+@pytest.mark.slow
 async def test_turns_outlive_the_server(site, new_ledger, provider, pause, tmp_path):
     options = "--no-worker", "--workers", "1"
     server = Server(site.environment, tmp_path / "serve.log", *options)

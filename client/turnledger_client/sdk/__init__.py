@@ -1,1 +1,1 @@
-"""Metering for the official SDKs, at the point where they send HTTP requests."""
+"""Meters provider SDKs at their HTTP client, through which all of their requests pass."""

@@ -3,17 +3,16 @@
 import json
 import re
 
+from turnledger_client import replies
+from turnledger_client.metering.streams import StreamReader
 from turnledger_client.transport import Json
 from turnledger_client.turn import Turn
-from turnledger_client.usage import field
-
-CUT_OFF_TAG = "turnledger:cut-off"
+from turnledger_client.usage import items
 
 _BOUNDARY = re.compile(rb"\r\n\r\n|\n\n|\r\r")
 _FAILED = ("error", "response.failed")
 _LAST = ("message_stop", "response.completed", "response.incomplete", *_FAILED)
-_NOT_OUTPUT = ("role", "type", "id", "signature", "stop_reason", "stop_sequence", "audio")
-_BYTES_PER_TOKEN = 4
+_NOT_OUTPUT = ("role", "type", "id", "signature", "stop_reason", "stop_sequence", "audio", "data")
 
 
 def _text(delta: object) -> str:
@@ -26,82 +25,75 @@ def _text(delta: object) -> str:
     return ""
 
 
-class Events:
-    """`ended` is set once the provider has said all that it will about usage."""
+class Events(StreamReader):
+    """`hide_usage` drops the usage chunk of a chat stream, when only the client asked for it."""
 
-    def __init__(self, turn: Turn, hide_usage: bool) -> None:
-        self.ended = False
-        self._turn, self._hide_usage = turn, hide_usage
+    def __init__(self, turn: Turn, hide_usage: bool = False) -> None:
+        super().__init__(turn)
+        self._hide_usage = hide_usage
         self._rest = b""
-        self._working = self._provisional = False
+        self._model_started = False
+        # Anthropic counts the input in its first event, but the output only in its last.
+        self._output_is_uncounted = False
 
-    def feed(self, chunk: bytes) -> bytes:
+    def feed(self, item: bytes) -> bytes:
         """The whole events that this chunk completes, as the app should see them."""
-        data, start, passed = self._rest + chunk, 0, []
+        data, start, passed = self._rest + item, 0, []
         for boundary in _BOUNDARY.finditer(data, max(len(self._rest) - 3, 0)):
             event, start = data[start : boundary.end()], boundary.end()
-            if self._read(event):
-                passed.append(event)
+            passed.append(self._read(event))
         self._rest = data[start:]
         return b"".join(passed)
 
     def rest(self) -> bytes:
         """A last event that no blank line followed."""
         rest, self._rest = self._rest, b""
-        return rest if self._read(rest) else b""
+        return self._read(rest)
 
-    def conclude(self) -> None:
-        """Anthropic counts the input at the start, but the output only at the end."""
-        if self._provisional:
-            self._provisional = False
-            self._turn.tag(CUT_OFF_TAG)
+    def conclude(self, complete: bool) -> None:
+        super().conclude(complete and not self._output_is_uncounted)
 
-    def _read(self, raw: bytes) -> bool:
+    def for_app(self, raw: bytes, event: Json | None) -> bytes:
+        is_usage_chunk = event is not None and event.get("usage") and not event.get("choices")
+        return b"" if self._hide_usage and is_usage_chunk else raw
+
+    def _read(self, raw: bytes) -> bytes:
         data = b"\n".join(line[5:] for line in raw.splitlines() if line.startswith(b"data:"))
-        if data.strip() == b"[DONE]":
-            self.ended = True
-            return True
+        self.ended |= data.strip() == b"[DONE]"
         try:
             event = json.loads(data)
         except ValueError:
-            return True
+            event = None
         if not isinstance(event, dict):
-            return True
-        self._note(event)
-        return not (self._hide_usage and event.get("usage") and not event.get("choices"))
+            return self.for_app(raw, None)
+        self.note(event)
+        return self.for_app(raw, event)
 
-    def _note(self, event: Json) -> None:
-        turn, kind = self._turn, str(event.get("type"))
-        choices = [each for each in event.get("choices") or () if isinstance(each, dict)]
-        text = _text([choice.get("delta") for choice in choices])
-        if kind.endswith("delta") and kind not in ("message_delta", "response.audio.delta"):
+    def note(self, event: Json) -> None:
+        turn, kind = self.turn, str(event.get("type") or event.get("event_type"))
+        choices = [each for each in items(event, "choices") if isinstance(each, dict)]
+        text = _text([choice.get("delta") or choice.get("text") for choice in choices])
+        is_delta = kind.endswith("delta") and kind != "message_delta"
+        if is_delta and kind != "response.audio.delta":
             text = _text(event.get("delta"))
-        counted = bool(
-            (event.get("usage") or kind == "message_start" or kind in _LAST or not turn.answered)
-            and turn.observe(event)
-        )
-        if (
-            kind == "content_block_start"
-            and field(event.get("content_block"), "type") == "fallback"
-        ):
-            # Another model takes over from the one that the stream began with.
-            turn.observe(event["content_block"].get("to"))
+        size = len(text.encode(errors="replace")) + replies.text_bytes(event.get("candidates"), "")
+
+        # Most events are only a piece of text, and are not worth searching for anything else.
+        is_last_choice = any(choice.get("finish_reason") for choice in choices)
+        is_only_text = (is_delta or choices) and not is_last_choice and not event.get("usage")
+        counted = not (is_only_text and turn.answered) and turn.so_far.observe(event)
         if counted:
-            self._provisional = kind == "message_start"
-        if text:
-            self._raise_provisional_output(len(text.encode(errors="replace")))
-            turn.add_output(text)
+            self._output_is_uncounted = kind == "message_start"
+        if size and self._output_is_uncounted:
+            turn.so_far.raise_output_to_text(size)
+        if size:
+            turn.add_output_bytes(size)
         elif counted:
             turn.save()
 
         if kind in _FAILED or event.get("error"):
             self.ended = True
-            if not self._working and not turn.answered:
+            if not self._model_started and not turn.answered:
                 turn.release()
         self.ended |= kind in _LAST
-        self._working |= bool(choices) or kind == "response.output_item.added"
-
-    def _raise_provisional_output(self, more_bytes: int) -> None:
-        if self._provisional and (usage := self._turn.usage):
-            seen = -(-(self._turn.completion_bytes + more_bytes) // _BYTES_PER_TOKEN)
-            self._turn.usage = usage | {"output_tokens": max(usage.get("output_tokens", 0), seen)}
+        self._model_started |= bool(choices) or kind == "response.output_item.added"

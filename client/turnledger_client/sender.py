@@ -1,4 +1,4 @@
-"""Takes what is in the spool to the server: at once if it can, otherwise later in batches."""
+"""Sends the spool's reports to the server: at once if it answers, otherwise later in batches."""
 
 import logging
 import threading
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from turnledger_client.errors import Unavailable
 from turnledger_client.outcomes import Outcome, Rejected, Released, Spooled, read_outcome
-from turnledger_client.spool import Entry, Kind, Slot, Spool
+from turnledger_client.spool import Entry, Kind, Spool, SpoolFile
 from turnledger_client.transport import Json, Transport, backoff_seconds, encode
 
 log = logging.getLogger("turnledger")
@@ -21,7 +21,7 @@ Batch = list[tuple[Entry, bytes]]
 
 
 def _batches(entries: Iterable[Entry]) -> Iterator[Batch]:
-    """Each of one kind. Releases have no batch route, so they go alone."""
+    """Group entries by kind, within the server's limits. Releases have no batch route."""
     filling: dict[Kind, tuple[Batch, int]] = {}
     for entry in entries:
         item = encode(entry.body)
@@ -43,7 +43,7 @@ def _outcome(kind: Kind, status: int, reply: Json) -> Outcome:
     return Released() if settled else Spooled()
 
 
-class Courier:
+class SpoolSender:
     def __init__(self, transport: Transport, spool: Spool) -> None:
         self._transport, self._spool = transport, spool
         self._wake, self._stop = threading.Event(), threading.Event()
@@ -57,9 +57,9 @@ class Courier:
         self._stop.set()
         self._wake.set()
 
-    def deliver(self, slot: Slot, kind: Kind, body: Json, *, on_disk: bool = True) -> Outcome:
+    def deliver(self, file: SpoolFile, kind: Kind, body: Json, *, on_disk: bool = True) -> Outcome:
         """One try while the caller waits. The retries happen in the background."""
-        post = self._transport.post if on_disk else self._transport.post_patiently
+        post = self._transport.post if on_disk else self._transport.post_with_retries
         outcome: Outcome = Spooled()
         try:
             status, reply = post(PATHS[kind], encode(body))
@@ -70,16 +70,17 @@ class Courier:
             self._retry_after = error.retry_after
             log.warning("%r stays in the spool: %s", body["event_id"], error)
         finally:
-            self.put_away(slot, kind, body, outcome)
+            self.close_file(file, kind, body, outcome)
         return outcome
 
-    def put_away(self, slot: Slot, kind: Kind, body: Json, outcome: Outcome) -> None:
+    def close_file(self, file: SpoolFile, kind: Kind, body: Json, outcome: Outcome) -> None:
+        """Delete the file if the server has the report, and otherwise leave it for a retry."""
         try:
             if isinstance(outcome, Spooled | Rejected):
-                slot.keep()
-                self._record(slot.path, kind, body, outcome)
+                file.keep()
+                self._apply_outcome(file.path, kind, body, outcome)
             else:
-                slot.remove()
+                file.remove()
         except Exception:
             log.exception("the spool failed while it held %s", body)
         if isinstance(outcome, Spooled):
@@ -114,10 +115,10 @@ class Courier:
             answers = [(result["status"], result) for result in reply["results"]]
         outcomes = [_outcome(kind, *answer) for answer in answers]
         for (entry, _), outcome in zip(batch, outcomes, strict=True):
-            self._record(entry.path, kind, entry.body, outcome)
+            self._apply_outcome(entry.path, kind, entry.body, outcome)
         return Spooled() not in outcomes
 
-    def _record(self, path: Path, kind: Kind, body: Json, outcome: Outcome) -> None:
+    def _apply_outcome(self, path: Path, kind: Kind, body: Json, outcome: Outcome) -> None:
         if isinstance(outcome, Rejected):
             log.error("%r is rejected and stays in the spool: %s", body.get("event_id"), outcome)
             self._spool.reject(path, kind, body, outcome)
@@ -131,17 +132,17 @@ class Courier:
             try:
                 if first:
                     first = False
-                    self._point_out_strays()
+                    self._warn_of_stuck_entries()
                 failures = 0 if self.flush() else failures + 1
             except Exception:
                 failures += 1
                 log.exception("the spool at %s could not be sent", self._spool.folder)
-            # The scan finds what a process that died has left behind.
+            # Nothing wakes this thread for the files of a process that died, so it also polls.
             if failures or self._wake.wait(_SCAN_SECONDS):
                 retry_after, self._retry_after = self._retry_after, 0
                 self._stop.wait(backoff_seconds(failures, retry_after))
 
-    def _point_out_strays(self) -> None:
+    def _warn_of_stuck_entries(self) -> None:
         entries = (entry for entry in self._spool.entries() if entry.state != "in_flight")
         if count := sum(entry.other_key or entry.state == "rejected" for entry in entries):
             log.warning(

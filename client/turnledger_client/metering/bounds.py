@@ -1,10 +1,11 @@
 """How many input tokens a request can come to, without a tokenizer."""
 
+import json
 from dataclasses import dataclass
 
 from turnledger_client.transport import Json, encode
 
-_PROMPT_FIELDS = ("messages", "input", "system", "instructions")
+_PROMPT_FIELDS = ("messages", "input", "system", "instructions", "system_instruction")
 _SCHEMA_FIELDS = ("tools", "functions", "response_format", "text", "output_config")
 # Each brings in input that the provider holds or fetches, whose size cannot be seen from here.
 _CONTEXT_FIELDS = (
@@ -17,20 +18,29 @@ _CONTEXT_FIELDS = (
     "resumption",
     "web_search_options",
 )
-_UNSEEN_PARTS = ("file", "input_file", "document", "item_reference", "container_upload")
+_UNSEEN_PARTS = (
+    "file",
+    "input_file",
+    "document",
+    "item_reference",
+    "container_upload",
+    "audio",
+    "video",
+    "media",
+)
 _IMAGE_PARTS = ("image", "image_url", "input_image", "computer_screenshot")
 _OWN_TOOLS = (None, "function", "custom", "namespace")
 
 _TEMPLATE_TOKENS = 100
 _TOOL_PREAMBLE_TOKENS = 1000
-_IMAGE_TOKENS = 12_000
+IMAGE_TOKENS = 12_000
 # This model prices images by counting some thirty times as many tokens for them.
 _GPT_4O_MINI_IMAGE_TOKENS = 50_000
 _AUDIO_BYTES_PER_TOKEN = 25
 
 
 @dataclass(slots=True)
-class _Tally:
+class _PromptSize:
     text_bytes: int = 0
     encoded_bytes: int = 0
     images: int = 0
@@ -82,25 +92,43 @@ def tool_types(body: Json) -> list[object]:
     return [t.get("type") for t in tools if isinstance(t, dict)] if isinstance(tools, list) else []
 
 
+def as_json(body: Json) -> tuple[Json, int]:
+    """A framework's arguments as the plain JSON that `measure` takes, and its size."""
+
+    def plain(value: object) -> object:
+        dump = None if isinstance(value, type) else getattr(value, "model_dump", None)
+        if schema := None if dump else getattr(value, "model_json_schema", None):
+            return schema()
+        return dump(exclude_none=True, warnings=False) if dump else str(value)
+
+    text = json.dumps(body, ensure_ascii=False, default=plain, skipkeys=True)
+    return json.loads(text), len(text.encode(errors="replace"))
+
+
+def media_part(media_type: object, data: str = "") -> Json:
+    """Describe an attachment to `measure`. Only an image has a size that can be bounded."""
+    return {"type": "image" if str(media_type).startswith("image") else "file", "data": data}
+
+
 def measure(body: Json, body_bytes: int, context_tokens: int) -> tuple[int, int]:
     """The bound on input tokens, and the size of the prompt's text for an estimate.
 
     No token is shorter than a byte, so the size of the request bounds its text.
     """
-    tally = _Tally()
+    size = _PromptSize()
     for name in _PROMPT_FIELDS:
-        tally.add(body.get(name))
+        size.add(body.get(name))
     schema_bytes = sum(len(encode(body[name])) for name in _SCHEMA_FIELDS if body.get(name))
-    per_image = _GPT_4O_MINI_IMAGE_TOKENS if "gpt-4o-mini" in body["model"] else _IMAGE_TOKENS
+    per_image = _GPT_4O_MINI_IMAGE_TOKENS if "gpt-4o-mini" in body["model"] else IMAGE_TOKENS
 
-    bound = _TEMPLATE_TOKENS + body_bytes - tally.encoded_bytes
-    bound += tally.images * per_image + tally.audio_tokens
+    bound = _TEMPLATE_TOKENS + body_bytes - size.encoded_bytes
+    bound += size.images * per_image + size.audio_tokens
     if schema_bytes:
         bound += _TOOL_PREAMBLE_TOKENS
     if (
-        tally.unseen
+        size.unseen
         or any(body.get(name) is not None for name in _CONTEXT_FIELDS)
         or any(kind not in _OWN_TOOLS for kind in tool_types(body))
     ):
         bound += context_tokens
-    return bound, tally.text_bytes + schema_bytes
+    return bound, size.text_bytes + schema_bytes

@@ -1,0 +1,1 @@
+"""What every integration shares: bounds, holds, and reading streams to their end."""
