@@ -1,0 +1,651 @@
+// Generated from the OpenAPI document by `./run types`. Do not edit.
+
+export type paths = Record<string, never>;
+export type webhooks = Record<string, never>;
+export interface components {
+    schemas: {
+        /**
+         * Receipt
+         * @description `ledger_entry_id` and `balance` are null for postpaid usage. `status` is set in a batch.
+         */
+        Receipt: {
+            billed: boolean;
+            duplicate: boolean;
+            usage_id: string;
+            ledger_entry_id: string | null;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            charge: string;
+            balance: string | null;
+            estimated: boolean;
+            tokens: components["schemas"]["TokenCounts"] | null;
+            status?: number;
+        };
+        /** TokenCounts */
+        TokenCounts: {
+            input: number;
+            cache_read: number;
+            cache_write: number;
+            output: number;
+        };
+        /**
+         * EventConflict
+         * @description A problem document that also carries the first receipt.
+         */
+        EventConflict: {
+            billed: boolean;
+            duplicate: boolean;
+            usage_id: string;
+            ledger_entry_id: string | null;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            charge: string;
+            balance: string | null;
+            estimated: boolean;
+            tokens: components["schemas"]["TokenCounts"] | null;
+            status?: number;
+            type: string;
+            title: string;
+            code: string;
+            detail: string;
+            field: string;
+        };
+        /**
+         * Problem
+         * @description An RFC 9457 problem document. `code` is stable; `field` names the input at fault.
+         */
+        Problem: {
+            type: string;
+            title: string;
+            status: number;
+            code: string;
+            detail: string;
+            field?: string;
+            billed?: boolean;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            required?: string;
+            available?: string | null;
+            unpaid?: boolean;
+        };
+        /**
+         * HoldPlaced
+         * @description `available` is null for a postpaid tenant.
+         */
+        HoldPlaced: {
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            held: string;
+            available: string | null;
+            expires_at: string;
+            /** @default false */
+            duplicate?: boolean;
+        };
+        /**
+         * HoldTaken
+         * @description Another attempt holds this id or has billed it. Do not call the provider.
+         */
+        HoldTaken: {
+            duplicate: boolean;
+            /** @enum {unknown} */
+            state: "billed" | "held";
+        };
+        /** HoldReleased */
+        HoldReleased: {
+            released: boolean;
+        };
+        /** Tenant */
+        Tenant: {
+            id: string;
+            name: string;
+            /** @enum {unknown} */
+            billing: "postpaid" | "prepaid";
+            timezone: string;
+            email: string | null;
+            suspended: boolean;
+        };
+        /**
+         * NewPrice
+         * @description Give `per_million` or `same_as`.
+         */
+        NewPrice: {
+            provider: string;
+            model: string;
+            /** @default null */
+            per_million?: components["schemas"]["PerMillion"] | null;
+            /** @default null */
+            same_as?: components["schemas"]["SameAs"] | null;
+            /**
+             * @description The same rates on every tier and prompt.
+             * @default false
+             */
+            flat?: boolean;
+            /**
+             * @description By default, now. Never in the past.
+             * @default null
+             */
+            effective_from?: string | null;
+        };
+        /**
+         * PerMillion
+         * @description The provider's cost of a million. Give `input` and `output`, or the rate of a measure.
+         *
+         *     A missing rate keeps the catalogue's proportion to input, and a missing fee is the catalogue's.
+         *     For a model that it does not list, a missing rate is that of the class that contains it.
+         */
+        PerMillion: {
+            /** @default null */
+            input?: string | null;
+            /** @default null */
+            output?: string | null;
+            /** @default null */
+            cache_read?: string | null;
+            /** @default null */
+            cache_write?: string | null;
+            /** @default null */
+            cache_write_1h?: string | null;
+            /** @default null */
+            cache_write_12h?: string | null;
+            /** @default null */
+            input_audio?: string | null;
+            /** @default null */
+            input_image?: string | null;
+            /** @default null */
+            input_video?: string | null;
+            /** @default null */
+            cache_audio_read?: string | null;
+            /** @default null */
+            cache_image_read?: string | null;
+            /** @default null */
+            output_audio?: string | null;
+            /** @default null */
+            output_image?: string | null;
+            /** @default null */
+            output_video?: string | null;
+            /** @default null */
+            output_reasoning?: string | null;
+            /** @default null */
+            output_citation?: string | null;
+            /** @default null */
+            web_searches?: string | null;
+            /** @default null */
+            file_searches?: string | null;
+            /** @default null */
+            code_executions?: string | null;
+            /** @default null */
+            requests?: string | null;
+            /** @default null */
+            audio_seconds?: string | null;
+            /** @default null */
+            characters?: string | null;
+            /** @default null */
+            pages?: string | null;
+            /** @default null */
+            rerank_searches?: string | null;
+            /** @default null */
+            text_messages?: string | null;
+        };
+        /**
+         * SameAs
+         * @description The model whose price a deployment or alias has, now and after every change.
+         */
+        SameAs: {
+            provider: string;
+            model: string;
+        };
+        /** NewMeter */
+        NewMeter: {
+            event_type: string;
+            /**
+             * @description The sale price. No markup is added.
+             * @example 12.50
+             */
+            unit_price: string;
+            /**
+             * @description By default, now. Never in the past.
+             * @default null
+             */
+            effective_from?: string | null;
+        };
+        /** NewExchangeRate */
+        NewExchangeRate: {
+            /**
+             * @description What one US dollar costs in your currency.
+             * @example 12.50
+             */
+            per_usd: string;
+            /**
+             * @description By default, now. Never in the past.
+             * @default null
+             */
+            effective_from?: string | null;
+        };
+        /** Topup */
+        Topup: {
+            id: string;
+            /** @enum {unknown} */
+            status: "expired" | "failed" | "mismatch" | "open" | "paid" | "processing";
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            amount: string;
+            payment_intent: string | null;
+            checkout_url: string | null;
+            receipt_url: string | null;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            refunded: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            disputed: string;
+            automatic: boolean;
+            created_at: string;
+        };
+        /** PortalLink */
+        PortalLink: {
+            url: string;
+            expires_at: string;
+        };
+        /** Budget */
+        Budget: {
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            amount: string;
+            period: string;
+            user: string | null;
+            set_by: string;
+        };
+        /** Listing[Budget] */
+        Listing_Budget_: {
+            data: components["schemas"]["Budget"][];
+            next: string | null;
+        };
+        /** Wallet */
+        Wallet: {
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            balance: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            held: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            available: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            unpaid: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            unbilled: string;
+            currency: string;
+        };
+        /** Listing[LedgerEntry] */
+        Listing_LedgerEntry_: {
+            data: components["schemas"]["LedgerEntry"][];
+            next: string | null;
+        };
+        /** LedgerEntry */
+        LedgerEntry: {
+            id: string;
+            seq: number;
+            kind: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            amount: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            balance_after: string;
+            usage_id: string | null;
+            topup_id: string | null;
+            posted_at: string;
+        };
+        /** Listing[UsageRow] */
+        Listing_UsageRow_: {
+            data: components["schemas"]["UsageRow"][];
+            next: string | null;
+        };
+        /** UsageRow */
+        UsageRow: {
+            id: string;
+            event_id: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            charge: string;
+            estimated: boolean;
+            late: boolean;
+            occurred_at: string;
+            recorded_at: string;
+            ledger_entry_id: string | null;
+            invoice_id: string | null;
+            invoiced_at: string | null;
+            provider: string | null;
+            model: string | null;
+            tokens: components["schemas"]["TokenCounts"] | null;
+            event_type: string | null;
+            units: number | null;
+            user: string | null;
+            tags: string[];
+        };
+        /** Listing[UsageGroup] */
+        Listing_UsageGroup_: {
+            data: components["schemas"]["UsageGroup"][];
+            next: string | null;
+        };
+        /**
+         * UsageGroup
+         * @description By user, the key null gathers the usage that names none.
+         */
+        UsageGroup: {
+            key: string | null;
+            count: number;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            charge: string;
+        };
+        /** Listing[Topup] */
+        Listing_Topup_: {
+            data: components["schemas"]["Topup"][];
+            next: string | null;
+        };
+        /** Listing[Invoice] */
+        Listing_Invoice_: {
+            data: components["schemas"]["Invoice"][];
+            next: string | null;
+        };
+        /** Invoice */
+        Invoice: {
+            id: string;
+            period: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            total: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            amount_due: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            carried_in: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            carried_out: string;
+            /** @enum {unknown} */
+            status: "carried" | "failed" | "open" | "paid";
+            closed_at: string;
+            due_at: string | null;
+            url: string | null;
+            lines: components["schemas"]["InvoiceLine"][];
+        };
+        /**
+         * InvoiceLine
+         * @description A turn counts as one unit.
+         */
+        InvoiceLine: {
+            period: string;
+            adjustment: boolean;
+            item: string;
+            units: number;
+            unit_price: string | null;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            amount: string;
+        };
+        /**
+         * Turn
+         * @description A completed call to a model. With neither `usage` nor `tokens`, it is estimated.
+         */
+        Turn: {
+            /** @description The operator's id of the customer. */
+            tenant: string;
+            /** @description Your id for the work. It is charged at most once. */
+            event_id: string;
+            provider: string;
+            model: string;
+            /** @description The provider's or framework's own usage object, untouched. */
+            usage?: Record<string, unknown> | null;
+            /** @default null */
+            tokens?: components["schemas"]["Tokens"] | null;
+            /**
+             * @description Billable calls that the usage does not count: web_search, file_search, code_interpreter.
+             * @default null
+             */
+            tools?: {
+                [key: string]: number;
+            } | null;
+            /**
+             * @description From 400 days back to 5 minutes ahead.
+             * @default null
+             */
+            occurred_at?: string | null;
+            /**
+             * @description One of standard, default, auto, scale, reserved, on_demand, standard_only, flex, priority, fast, ultrafast, batch.
+             * @default null
+             */
+            service_tier?: string | null;
+            /**
+             * @description The end user, for reports and budgets.
+             * @default null
+             */
+            user?: string | null;
+            /** @default null */
+            tags?: string[] | null;
+            /**
+             * @description Sizes an estimate's input.
+             * @default null
+             */
+            prompt_bytes?: number | null;
+            /**
+             * @description Sizes its output.
+             * @default null
+             */
+            completion_bytes?: number | null;
+        };
+        /**
+         * Tokens
+         * @description Disjoint token counts.
+         */
+        Tokens: {
+            /** @default 0 */
+            input?: number;
+            /** @default 0 */
+            cache_read?: number;
+            /** @default 0 */
+            cache_write?: number;
+            /** @default 0 */
+            output?: number;
+        };
+        /**
+         * Batch[Turn]
+         * @description Each item is answered as if it came alone, in order.
+         */
+        Batch_Turn_: {
+            items: components["schemas"]["Turn"][];
+        };
+        /**
+         * Event
+         * @description Other metered work, such as pages or jobs.
+         */
+        Event: {
+            /** @description The operator's id of the customer. */
+            tenant: string;
+            /** @description Your id for the work. It is charged at most once. */
+            event_id: string;
+            /** @description The name of a meter. */
+            event_type: string;
+            units: number;
+            /**
+             * @description From 400 days back to 5 minutes ahead.
+             * @default null
+             */
+            occurred_at?: string | null;
+            /**
+             * @description The end user, for reports and budgets.
+             * @default null
+             */
+            user?: string | null;
+            /** @default null */
+            tags?: string[] | null;
+        };
+        /**
+         * Batch[Event]
+         * @description Each item is answered as if it came alone, in order.
+         */
+        Batch_Event_: {
+            items: components["schemas"]["Event"][];
+        };
+        /**
+         * HoldRequest
+         * @description Reserves the most that a call can cost, before the provider is called.
+         */
+        HoldRequest: {
+            /** @description The operator's id of the customer. */
+            tenant: string;
+            /** @description Your id for the work. It is charged at most once. */
+            event_id: string;
+            provider: string;
+            model: string;
+            max_input_tokens: number;
+            max_output_tokens: number;
+            /** @default 900 */
+            ttl_seconds?: number;
+            /**
+             * @description One of standard, default, auto, scale, reserved, on_demand, standard_only, flex, priority, fast, ultrafast, batch.
+             * @default null
+             */
+            service_tier?: string | null;
+            /**
+             * @description The end user, for reports and budgets.
+             * @default null
+             */
+            user?: string | null;
+            /**
+             * @description Repeating it replays the 201.
+             * @default null
+             */
+            attempt?: string | null;
+        };
+        /**
+         * Release
+         * @description Gives up a hold whose call was never made, or was rejected.
+         */
+        Release: {
+            /** @description The operator's id of the customer. */
+            tenant: string;
+            /** @description Your id for the work. It is charged at most once. */
+            event_id: string;
+            /**
+             * @description Release only this attempt's hold.
+             * @default null
+             */
+            attempt?: string | null;
+        };
+        /** NewTenant */
+        NewTenant: {
+            /** @description Your own id. */
+            id: string;
+            name: string;
+            /**
+             * @default prepaid
+             * @enum {unknown}
+             */
+            billing?: "postpaid" | "prepaid";
+            /**
+             * @description An IANA name. It never changes.
+             * @default UTC
+             */
+            timezone?: string;
+            /**
+             * @description Where invoices and alerts go.
+             * @default null
+             */
+            email?: string | null;
+        };
+        /** TenantChange */
+        TenantChange: {
+            name?: string;
+            /** @enum {unknown} */
+            billing?: "postpaid" | "prepaid";
+            email?: string | null;
+            suspended?: boolean;
+        };
+        /** NewTopup */
+        NewTopup: {
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            amount: string;
+            /** @default null */
+            promotion_code?: string | null;
+        };
+        /** NewPortalLink */
+        NewPortalLink: {
+            /** @enum {unknown} */
+            role: "owner" | "viewer";
+        };
+        /** NewBudget */
+        NewBudget: {
+            /** @enum {unknown} */
+            period: "day" | "month";
+            /**
+             * @description One end user, or "*" for each.
+             * @default null
+             */
+            user?: string | null;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            amount: string;
+        };
+    };
+    responses: never;
+    parameters: never;
+    requestBodies: never;
+    headers: never;
+    pathItems: never;
+}
+export type $defs = Record<string, never>;
+export type operations = Record<string, never>;
