@@ -1,8 +1,8 @@
 """The lines that add up to a charge, at sale prices."""
 
 import math
-from dataclasses import dataclass
-from decimal import Decimal
+from dataclasses import dataclass, replace
+from decimal import Context, Decimal
 from fractions import Fraction
 
 import msgspec
@@ -56,7 +56,11 @@ def explain(tx: Tx, row: Usage) -> Explanation:
         label = _label(extra, its.terms, main.terms)
         if rates.is_token(extra.kind) or extra.kind == "characters":
             return _line(label, extra.count, price, 10**6)
-        return _line(label, extra.count, price.scaleb(-6, EXACT), 1)
+        each = _line(label, extra.count, price.scaleb(-6, EXACT), 1)
+        if extra.kind == "audio_seconds":
+            # A rate that the provider gives by the hour has endless digits by the second.
+            return replace(each, price=price.scaleb(-6, Context(prec=10)))
+        return each
 
     lines = []
     for kind, count in zip(MAIN, row.tokens or (), strict=True):
