@@ -40,7 +40,7 @@ def _paths(site: Any) -> Iterator[str]:
     today = utcnow().date()
     last, span = previous_month(month_of(today)), f"from={today - 50 * DAY}&to={today - 10 * DAY}"
     with site.staff() as tx:
-        key, postpaid = tenants.get(tx, BIG).tenant, tenants.get(tx, "p0")
+        key, postpaid = tenants.get(tx, BIG).key, tenants.get(tx, "p0")
         number, event_id = tx.plain.tuples(
             "SELECT id, event_id FROM usage_events WHERE tenant = %s AND id > 9000 ORDER BY id LIMIT 1",
             [key],

@@ -7,29 +7,30 @@ from typing import Any, TypeAlias, cast
 
 import msgspec
 
+from engine.core import sharding
 from engine.core.database import Database, Tx
 from engine.core.models.tenants import Tenant
 from engine.core.periods import utcnow
 from engine.errors import Invalid, Problem, Unavailable
-from engine.metering.debit import debit
+from engine.metering import unpaid
+from engine.metering.batch import Batch
+from engine.metering.debit import debit, rehearse
 from engine.metering.guard import guard
-from engine.metering.holds import UnpaidTurn
 from engine.metering.requests import (
     MAX_BATCH,
-    HoldRequest,
-    Release,
+    Item,
     Report,
     parse_event,
     parse_hold,
     parse_release,
     parse_turn,
 )
-from engine.outcomes import DebitOutcome, GuardOutcome, Locked, Outcome, Refused
+from engine.outcomes import Billed, DebitOutcome, GuardOutcome, Locked, Outcome, Refused
 from engine.pricing.book import PriceBook
-from engine.tenants.tenants import TenantCache, no_such_tenant
-from engine.tenants.wallets import standing
+from engine.tenants import wallets
+from engine.tenants.cache import KnownTenant, TenantCache
+from engine.tenants.tenants import no_such_tenant
 
-Item: TypeAlias = Report | HoldRequest | Release
 Parser: TypeAlias = Callable[[bytes, datetime], Item]
 
 log = logging.getLogger(__name__)
@@ -72,14 +73,9 @@ class Billing:
         return [p if isinstance(p, Refused) else cast(Outcome, next(outcomes)) for p in parsed]
 
     def apply(self, items: Sequence[Item], *, wait: bool) -> list[Outcome | Locked]:
-        """Commit parsed items: the reports in one transaction, holds and releases in another."""
+        """Commit parsed items together. Holds and releases are decided before reports."""
         outcomes: list[Outcome | Locked] = [Locked()] * len(items)
-        groups: dict[tuple[bool, str], list[int]] = {}
-        by_tenant = self.database.distributed
-        for index, item in enumerate(items):
-            key = isinstance(item, Report), item.tenant if by_tenant else ""
-            groups.setdefault(key, []).append(index)
-        for indexes in groups.values():
+        for indexes in sharding.apart(self.database, range(len(items)), lambda n: items[n].tenant):
             group = [items[index] for index in indexes]
             for index, outcome in zip(indexes, self._isolated(group, wait), strict=True):
                 outcomes[index] = outcome
@@ -106,26 +102,39 @@ class Billing:
         return first + [Locked() if i.tenant in behind else next(second) for i in items[half:]]
 
     def _commit(self, items: list[Item], wait: bool) -> list[Outcome | Locked]:
-        with self.database.transaction(by_key=True) as tx:
-            tenants = self._tenants.look_up(tx, (item.tenant for item in items))
-            known: list[Any] = [item for item in items if item.tenant in tenants]
-            step = debit if isinstance(items[0], Report) else guard
-            outcomes = iter(step(tx, self._prices, tenants, known, self.clock(), wait=wait))
         unknown = Refused.because(no_such_tenant())
-        return [next(outcomes) if item.tenant in tenants else unknown for item in items]
+        with self.database.pipelined() as tx:
+            tenants = self._tenants.look_up(tx, (item.tenant for item in items))
+            if not (known := [item for item in items if item.tenant in tenants]):
+                return [unknown] * len(items)
+            batch = Batch(tx, self._prices, tenants, known, self.clock(), wait=wait)
+            held = iter(guard(batch, [item for item in known if not isinstance(item, Report)]))
+            billed = iter(debit(batch, [item for item in known if isinstance(item, Report)]))
+            batch.save()
+        return [
+            next(billed if isinstance(item, Report) else held)
+            if item.tenant in tenants
+            else unknown
+            for item in items
+        ]
+
+    def check_ready(self) -> None:
+        """Raises `Unavailable` unless a debit could be committed now."""
+        if self.database.storage_failed_within(30):
+            raise Unavailable("the database's disk is full or failing")
+        with self.database.transaction(by_key=True) as tx:
+            rehearse(tx)
 
     def collect_unpaid(self, tx: Tx, tenant: Tenant) -> None:
         """Debit whole unpaid turns, oldest first, for as long as the wallet covers the next."""
-        key, now = [tenant.key], self.clock()
-        tx.plain.run("SELECT FROM wallets WHERE tenant = %s FOR UPDATE", key)
-        available, due = standing(tx, tenant.key, now).available, []
-        for turn in tx.plain.select(UnpaidTurn, "WHERE tenant = %s ORDER BY place", key):
-            available -= turn.charge
-            if available < 0:
-                break
-            due.append(turn.kept().report)
-        if due:
-            debit(tx, self._prices, {tenant.id: tenant}, due, now)
+        wallets.lock(tx, tenant.key)
+        known = {tenant.id: KnownTenant(tenant.key, tenant.id, tenant.zone)}
+        while due := unpaid.affordable(tx, tenant, self.clock()):
+            batch = Batch(tx, self._prices, known, due, self.clock())
+            outcomes = debit(batch, due)
+            batch.save()
+            if not all(isinstance(outcome, Billed) for outcome in outcomes):
+                return
 
 
 def _as_json(request: Mapping[str, Any]) -> bytes:

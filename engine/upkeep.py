@@ -11,12 +11,12 @@ from engine.core.models.guard import Budget, UnpaidTurn
 from engine.core.models.tenants import Wallet
 from engine.core.periods import day_of
 from engine.errors import Unavailable
-from engine.metering import budget_alerts
+from engine.metering import budget_alerts, unpaid
 from engine.reporting import digest, rollups
 from engine.reporting.rollups import Span
 from engine.tenants import balance_alerts, tenants
 
-ROLLUPS, COLLECTION = "rollups", "unpaid turns"
+ROLLUPS, COLLECTION = "rollups", unpaid.JOB
 _NEW_ROWS = "the newest usage rows"
 
 log = logging.getLogger(__name__)

@@ -10,6 +10,7 @@ from engine.admin import schema
 from engine.billing import Billing
 from engine.core import deployment
 from engine.core.database import Database
+from engine.core.roles import role_name
 from engine.errors import Misconfigured
 from portal.accounts.keys import KeyCache
 from portal.settings import Settings, url_variable
@@ -53,7 +54,7 @@ class Runtime:
                            (SELECT relowner FROM pg_class WHERE oid = 'wallets'::regclass), 'MEMBER')
                        FROM pg_roles WHERE rolname = current_user"""
                 )
-                expected = schema.role_name(tx.plain.value("SELECT current_database()"), role)
+                expected = role_name(tx.plain.value("SELECT current_database()"), role)
             if mighty or name != expected:
                 raise Misconfigured(
                     f"{url_variable(role)} must connect as {expected}, with no further rights"

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 import platformdirs
 
-from engine.core.roles import ROLES as ROLES
+from engine.core.roles import ROLES
 from engine.errors import Misconfigured
 
 

@@ -62,7 +62,7 @@ class CommitCutter:
             server.connect(f"{host}/.s.PGSQL.{port}" if host[0] == "/" else (host, port))
             threading.Thread(target=self._answer, args=(server, client), daemon=True).start()
             while data := client.recv(1 << 20):
-                if data.endswith(b"COMMIT\0") and self._random.random() < self.chance:
+                if b"COMMIT\0" in data and self._random.random() < self.chance:
                     self.cuts[when := self._random.choice(["before", "after"])] += 1
                     client.shutdown(socket.SHUT_RDWR)
                     server.sendall(data if when == "after" else b"")

@@ -27,7 +27,8 @@ from click.testing import CliRunner
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from engine import upkeep
-from engine.admin import citus, schema
+from engine.admin import citus, roles, schema
+from engine.admin.owner import as_owner
 from engine.audit.verify import verify
 from engine.core.periods import utcnow
 from engine.money import format_amount, parse_amount
@@ -174,7 +175,7 @@ def new_database(server_url):
 
 
 def _initialise(server_url, payments, markup, currency):
-    owner_url, passwords = new_database(server_url), schema.new_passwords()
+    owner_url, passwords = new_database(server_url), roles.new_passwords()
     with mock.patch.object(catalogue, "entries", _catalogue):
         terms = {"markup": Decimal(markup), "minimum": usd("0.001"), "currency": currency}
         schema.initialise(owner_url, passwords, payments=payments, **terms)
@@ -188,7 +189,8 @@ def initialised(server_url, *terms):
     """A database as `init` leaves it, copied from a template. Returns its URL and passwords."""
     if server_url == CITUS_URL:
         owner_url, passwords = _initialise(server_url, *terms)
-        citus.distribute(owner_url)
+        with as_owner(owner_url) as tx:
+            citus.distribute(tx)
         return owner_url, passwords
     template_url, passwords = _template(server_url, *terms)
     template, name = conninfo_to_dict(template_url)["dbname"], f"t{secrets.token_hex(5)}"
@@ -303,15 +305,26 @@ class Browser(requests.Session):
 
 
 class Site:
-    """A deployment. `runtime` is this process's own connection to it."""
+    """A deployment. `runtime` is this process's own connection to it.
+
+    `existing` is the owner's URL and the passwords of a database to migrate and use.
+    """
 
     def __init__(
-        self, server_url, folder, *, payments="sandbox", markup="1", currency="USD", **variables
+        self,
+        server_url,
+        folder,
+        *,
+        payments="sandbox",
+        markup="1",
+        currency="USD",
+        existing=None,
+        **variables,
     ):
         self.folder, self.server = folder, None
-        self.owner_url, passwords = initialised(server_url, payments, markup, currency)
+        self.owner_url, passwords = existing or initialised(server_url, payments, markup, currency)
         self.urls = {
-            role: schema.role_url(self.owner_url, role, passwords[role]) for role in passwords
+            role: roles.role_url(self.owner_url, role, passwords[role]) for role in passwords
         }
         self.urls["owner"] = self.owner_url
         self.environment = clean_environment(
@@ -319,6 +332,8 @@ class Site:
             **{settings.url_variable(role): url for role, url in self.urls.items()},
             **{f"TURNLEDGER_{name.upper()}": value for name, value in variables.items()},
         )
+        if existing:
+            assert self.cli("migrate").returncode == 0
         self.runtime = Runtime(settings.load(self.environment))
         self.billing = self.runtime.billing
         with self.staff() as tx:
@@ -408,6 +423,10 @@ class Site:
             if paid > usd(balance):
                 self.billing.debit([turn(tenant, format_amount(paid - usd(balance)))])
         return tenant
+
+    def find_tenant(self, tenant_id):
+        with self.staff() as tx:
+            return tenants.get(tx, tenant_id)
 
     def start_topup(self, tenant, amount, **options):
         back = f"{self.runtime.settings.listen_url}/checkout/{{}}/return".format

@@ -33,7 +33,7 @@ ALLOWED = {
             documents.invoice_list documents.invoice_detail documents.pay_invoice
             documents.statement_list history.summary_csv
             documents.statement documents.statement_pdf topups.page topups.detail topups.receipt
-            limits.page team.page account.renew_recovery_codes""",
+            prices.page limits.page team.page account.renew_recovery_codes""",
         ),
         (
             {"owner"},
@@ -155,7 +155,7 @@ def test_another_tenants_ids_are_unknown_under_ones_own_path(world):
             reply = owner.request(method, path, data={"csrf_token": owner.token(), "role": "none"})
             assert reply.status_code == 404, path
             tried += 1
-    assert tried == 7
+    assert tried == 8
 
 
 @pytest.mark.parametrize("scope", ["ingest", "read", "manage"])

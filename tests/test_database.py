@@ -13,10 +13,10 @@ from sqlalchemy import inspect
 
 import engine
 import portal
-from engine.admin import schema
+from engine.admin.owner import as_owner
 from engine.core.models.base import Base
 from engine.core.periods import month_of, previous_month, utcnow
-from engine.core.plain_sql import Model
+from engine.core.plain_sql import Row
 from engine.invoicing import closing
 from portal import app
 from tests.harness import CITUS_URL, event, turn
@@ -32,7 +32,8 @@ APPEND_ONLY = {
     "price_rates": "input",
     "meters": "unit_price",
     "exchange_rates": "per_usd",
-    "markups": "markup",
+    "rate_cards": "markup",
+    "rate_card_choices": "rate_card",
     "deployment": "payments",
     "invoices": "total",
     "ledger_seals": "digest",
@@ -56,9 +57,8 @@ def usage_row(**change):
         "markup": 1,
         "charge": 100,
     } | change
-    return (
-        f"INSERT INTO usage_events ({', '.join(row)}) VALUES ({', '.join(map(str, row.values()))})"
-    )
+    pairs = ", ".join(f"'{name}', {value}" for name, value in row.items())
+    return f"SELECT insert_usage({{route}}, ARRAY[{{t}}], json_build_array(json_build_object({pairs})))"
 
 
 def entry(kind, amount, usage_id="NULL", topup="NULL"):
@@ -76,6 +76,16 @@ FORBIDDEN = {
         "INSERT INTO wallets (tenant, postpaid, balance) VALUES (7, false, 5)"
     ],
     "usage without its debit": [usage_row()],
+    "usage that goes past the gate": ["INSERT INTO usage_events (tenant) VALUES ({t})"],
+    "usage on a top-up's entry": [usage_row(id=1, entry_id=1)],
+    "usage on a refund's entry": [
+        usage_row(id=3, entry_id=3),
+        "SELECT post_payment({t}, '{paid}', 1, 0)",
+    ],
+    "usage with the last number there is": [usage_row(id=2**63 - 1, entry_id=2**63 - 1), POST],
+    "usage with a time of its own choosing": [usage_row(recorded_at="'2020-01-01Z'"), POST],
+    "usage that claims to have been unpaid": [usage_row(reported_at="now()"), POST],
+    "forgive an unpaid turn": ["DELETE FROM unpaid_turns"],
     "usage that names no debit": [usage_row(entry_id="NULL"), POST],
     "usage that borrows another's debit": [usage_row(entry_id=2), POST],
     "postpaid usage on a prepaid wallet": [usage_row(entry_id="NULL", accrual_id=900), POST],
@@ -102,7 +112,7 @@ FORBIDDEN = {
     ],
     "a larger face value": ["UPDATE topups SET amount = 5 WHERE tenant = {t}"],
     "a pretended refund": ["UPDATE topups SET refunded = 5 WHERE tenant = {t}"],
-    "a new markup": ["INSERT INTO markups VALUES (now(), 9, 1)"],
+    "a new markup": ["INSERT INTO rate_cards VALUES (9, 'default', now(), 9, 1, '{{}}', '{{}}')"],
     "unpin the markup": ["ALTER TABLE usage_events DROP CONSTRAINT markup_is_pinned"],
     "switch the checks off": ["SET session_replication_role = replica"],
     "shadow a table": ["CREATE TEMP TABLE wallets (tenant int)"],
@@ -188,7 +198,7 @@ def test_the_portal_role_sees_one_tenant_or_all_or_nothing(site, names):
 
         def seen(table=table, **scope):
             with site.runtime.portal.transaction(**scope) as tx:
-                return set(tx.plain.column(f"SELECT DISTINCT tenant FROM {table}"))
+                return {key for (key,) in tx.plain.tuples(f"SELECT DISTINCT tenant FROM {table}")}
 
         assert seen() == set(), table
         assert seen(tenant=names["t"]) <= {names["t"]}, table
@@ -211,8 +221,8 @@ def test_every_model_agrees_with_the_migrations(site):
         """Indexes are in the migrations alone, and the stand-in keeps its own table."""
         return kind not in ("index", "unique_constraint") and name != "sandbox_objects"
 
-    with schema.as_owner(site.owner_url) as owner:
-        connection = owner.tx.connection()
+    with as_owner(site.owner_url) as tx:
+        connection = tx.connection()
         context = MigrationContext.configure(connection, opts={"include_object": declared})
         assert compare_metadata(context, Base.metadata) == []
         for name, table in Base.metadata.tables.items():
@@ -240,7 +250,7 @@ def test_every_row_that_plain_sql_carries_agrees_with_its_table(site):
         "date": {"date"},
         "datetime": {"timestamp with time zone"},
     }
-    models = descendants(Model)
+    models = descendants(Row)
     assert models
     for model in models:
         for field in msgspec.structs.fields(model):

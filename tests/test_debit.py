@@ -91,8 +91,8 @@ def test_a_failure_after_the_usage_insert_leaves_nothing_and_the_retry_bills_onc
 def test_an_item_that_breaks_its_transaction_fails_alone(site, monkeypatch):
     tenant, real = site.tenant("1"), billing.debit
 
-    def debit(tx, prices, tenants, reports, *args, **options):
-        outcomes = real(tx, prices, tenants, reports, *args, **options)
+    def debit(batch, reports):
+        outcomes = real(batch, reports)
         assert all(report.event_id != "poison" for report in reports)
         return outcomes
 

@@ -15,17 +15,18 @@ from tests.fault_run import FaultRun
 from tests.harness import CITUS_URL, eventually, hold, kill_postgres, turn, usd
 
 REPLY_BEFORE_COMMIT = """
-from engine.db import Tx
+from engine.core.plain_sql import PlainSql
 
-wait_for = Tx.command
+wait_for = PlainSql.commit
 
-def command(self, sql):
-    if sql == "COMMIT" and self.connection.info.user.endswith("ingest"):
+def commit(self):
+    if self.connection.info.user.endswith("ingest"):
+        self.send()
         self.connection.pgconn.send_query(b"COMMIT")
     else:
-        wait_for(self, sql)
+        wait_for(self)
 
-Tx.command = command
+PlainSql.commit = commit
 """
 
 

@@ -5,7 +5,6 @@ import re
 import shlex
 import subprocess
 import sys
-from decimal import Decimal
 from pathlib import Path
 
 import psutil
@@ -14,8 +13,12 @@ import pytest
 import requests
 from psycopg.conninfo import make_conninfo
 
-from engine.admin import schema
+from engine.admin import roles, schema
+from engine.admin.owner import as_owner
 from engine.core.database import Database
+from engine.core.plain_sql import PlainSql
+from engine.errors import Misconfigured
+from engine.reporting import export, ledger
 from portal.local.cluster import Cluster
 from tests.furnished import furnish
 from tests.harness import (
@@ -30,6 +33,7 @@ from tests.harness import (
     race,
     run_cli,
     turn,
+    unique,
 )
 
 ROOT = Path(__file__).parents[1]
@@ -130,9 +134,87 @@ def test_a_managed_server_needs_no_superuser_and_serve_never_takes_the_owner(pos
         assert "must connect as rented_ingest" in refused.stderr
 
 
+@pytest.fixture
+def landlord(postgres):
+    """A new database, the URL of its owner, who is no superuser, and a superuser's connection."""
+    name = unique("let").replace("-", "_")
+    with psycopg.connect(postgres, autocommit=True) as admin:
+        admin.execute(f"CREATE ROLE {name} LOGIN CREATEROLE PASSWORD 'p'")
+        admin.execute(f"CREATE DATABASE {name} OWNER {name}")
+    with psycopg.connect(postgres, dbname=name, autocommit=True) as admin:
+        yield name, make_conninfo(postgres, user=name, password="p", dbname=name), admin
+
+
+def test_init_sends_the_server_no_password(landlord, monkeypatch):
+    (name, url, _), passwords, sent = landlord, roles.new_passwords(), []
+    run = PlainSql.run
+    monkeypatch.setattr(PlainSql, "run", lambda plain, sql: (sent.append(sql), run(plain, sql)))
+
+    with as_owner(url) as tx:
+        roles.create(tx, passwords)
+
+    assert not any(password in sql for password in passwords.values() for sql in sent)
+    with psycopg.connect(roles.role_url(url, "ingest", passwords["ingest"])) as ingest:
+        assert ingest.info.user == f"{name}_ingest"
+
+
+@pytest.mark.parametrize(
+    ("obstacle", "cause"),
+    [
+        ("CREATE ROLE {}_ingest REPLICATION", "exists and belongs to another owner"),
+        (
+            "ALTER SCHEMA public OWNER TO CURRENT_USER; GRANT CREATE ON SCHEMA public TO PUBLIC",
+            "does not own that schema",
+        ),
+    ],
+)
+def test_init_names_what_stands_in_its_way(landlord, obstacle, cause):
+    name, url, admin = landlord
+    admin.execute(obstacle.format(name))
+    with pytest.raises(Misconfigured, match=cause), as_owner(url) as tx:
+        roles.create(tx, roles.new_passwords())
+
+
+def test_verify_and_exports_need_no_function_that_a_managed_server_withholds(new_site):
+    site = new_site()
+    tenant = site.tenant(postpaid=True)
+    site.billing.debit([turn(tenant)])
+    site.sql("REVOKE EXECUTE ON FUNCTION pg_current_wal_lsn FROM PUBLIC")
+    assert site.faults() == []
+    assert len(list(export.ledger_csv(site.staff, ledger.Range(tenant.key, 0, 9)))) == 1
+
+
+def test_a_backup_onto_a_full_disk_says_so_and_leaves_nothing(site, tmp_path):
+    (tmp_path / "books.zip.partial").symlink_to("/dev/full")
+    result = site.cli("backup", tmp_path / "books.zip")
+    assert (result.returncode, list(tmp_path.iterdir())) == (1, [])
+    assert "could not be written: No space left on device" in result.stderr
+
+
+def test_a_node_is_not_ready_while_every_debit_fails(new_site):
+    site = new_site().serve("--no-worker")
+    tenant = site.tenant(postpaid=True)
+    for table in ("wallets", "usage_events", "ledger_entries", "holds"):
+        with psycopg.connect(site.owner_url) as owner:
+            owner.execute(f"LOCK TABLE {table} IN SHARE MODE")
+            assert site.api.get("/healthz").status_code == 503, table
+    assert site.api.get("/healthz").ok
+
+    site.sql(
+        """CREATE FUNCTION no_room() RETURNS trigger LANGUAGE plpgsql AS
+               $$ BEGIN RAISE EXCEPTION 'No space left' USING ERRCODE = 'disk_full'; END $$;
+           CREATE TRIGGER no_room BEFORE INSERT ON usage_events
+               FOR EACH ROW EXECUTE FUNCTION no_room()"""
+    )
+    assert site.api.post("/v1/turns", turn(tenant)).status_code == 503
+    assert [site.api.get(path).status_code for path in ("/healthz", "/livez")] == [503, 200]
+
+
 FIRST_SCHEMA_DATA = """
 INSERT INTO deployment (payments, currency, secret) VALUES ('sandbox', 'USD', 's');
 INSERT INTO price_book (version) VALUES (0);
+INSERT INTO markups VALUES (now(), 1, 1);
+SELECT enforce_markup();
 INSERT INTO meters (event_type, unit_price, effective_from) VALUES ('page', 0.01, now());
 INSERT INTO tenants (tenant, id, name, timezone) VALUES (1, 'old', 'Old', 'UTC');
 INSERT INTO wallets (tenant, postpaid) VALUES (1, true);
@@ -147,14 +229,13 @@ SELECT post_usage(NULL, ARRAY[1]);
 def test_a_populated_database_is_upgraded_by_racing_nodes_and_serve_names_the_fix(
     postgres, tmp_path
 ):
-    owner_url, passwords = new_database(postgres), schema.new_passwords()
-    with schema.as_owner(owner_url) as owner:
-        owner.create_roles(passwords)
-        owner.migrate("0001")
-        owner.pin(Decimal(1), 1)
-        owner.tx.plain.run(FIRST_SCHEMA_DATA)
+    owner_url, passwords = new_database(postgres), roles.new_passwords()
+    with as_owner(owner_url) as tx:
+        roles.create(tx, passwords)
+        schema.migrate(tx, "0001")
+        tx.plain.run(FIRST_SCHEMA_DATA)
     urls = {
-        f"TURNLEDGER_{role.upper()}_URL": schema.role_url(owner_url, role, passwords[role])
+        f"TURNLEDGER_{role.upper()}_URL": roles.role_url(owner_url, role, passwords[role])
         for role in passwords
     }
     environment = clean_environment(TURNLEDGER_DATABASE_URL=owner_url, **urls)
@@ -178,6 +259,7 @@ def test_a_populated_database_is_upgraded_by_racing_nodes_and_serve_names_the_fi
         server.stop()
     with psycopg.connect(owner_url) as connection:
         connection.execute("UPDATE alembic_version SET version_num = '9999'")
+        connection.execute("UPDATE schema_support SET oldest = '9999'")
     for command in (("serve", "--port", "0"), ("migrate",)):
         assert "upgrade turnledger" in run_cli(environment, *command).stderr
 

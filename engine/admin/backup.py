@@ -8,12 +8,16 @@ import json
 import os
 import zipfile
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from graphlib import TopologicalSorter
 from pathlib import Path
 
-from engine.admin import schema
-from engine.core.database import Database, Tx
+import psycopg
+
+from engine.admin import roles, schema
+from engine.admin.owner import SCHEMA_LOCK, as_owner
+from engine.core.database import Database, Tx, unavailable
 from engine.errors import Conflict, Invalid
 
 _MANIFEST = "turnledger.json"
@@ -27,7 +31,9 @@ def _tables(tx: Tx) -> dict[str, str]:
             """SELECT c.relname, string_agg(quote_ident(a.attname), ', ' ORDER BY a.attnum)
                FROM pg_class c JOIN pg_attribute a ON a.attrelid = c.oid
                WHERE c.relnamespace = 'public'::regnamespace AND c.relkind = 'r'
-                 AND c.relname <> 'alembic_version' AND a.attnum > 0 AND NOT a.attisdropped
+                 AND c.relname NOT IN ('alembic_version', 'schema_support')
+                 AND c.relowner = (SELECT relowner FROM pg_class WHERE oid = 'wallets'::regclass)
+                 AND a.attnum > 0 AND NOT a.attisdropped
                  AND a.attgenerated = ''
                  AND NOT EXISTS (SELECT FROM pg_depend WHERE objid = c.oid AND deptype = 'e')
                GROUP BY c.relname"""
@@ -42,11 +48,24 @@ def _tables(tx: Tx) -> dict[str, str]:
     return {table: found[table] for table in order.static_order() if table in found}
 
 
+@contextmanager
+def _schema_held_still(owner_url: str) -> Iterator[None]:
+    """`pin` and `migrate` then wait for the backup without asking for any table's lock. It has a
+    connection of its own, because the backup's snapshot must be taken after it."""
+    try:
+        with psycopg.connect(owner_url, autocommit=True) as connection:
+            connection.execute(f"SELECT pg_advisory_lock_shared({SCHEMA_LOCK})")
+            yield
+    except psycopg.OperationalError as error:
+        raise unavailable(error) from error
+
+
 def backup(owner_url: str, path: Path, progress: Callable[[int], object]) -> None:
     partial = path.with_name(path.name + ".partial")
     database = Database(owner_url, 1)
     try:
         with (
+            _schema_held_still(owner_url),
             database.transaction(read_only=True, snapshot=True) as tx,
             open(partial, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file,
         ):
@@ -61,6 +80,8 @@ def backup(owner_url: str, path: Path, progress: Callable[[int], object]) -> Non
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        raise Invalid(f"{path} could not be written: {error.strerror}") from None
     finally:
         partial.unlink(missing_ok=True)
         database.close()
@@ -87,15 +108,25 @@ def restore(
     owner_url: str, passwords: Mapping[str, str], path: Path, progress: Callable[[int], object]
 ) -> None:
     """Into an empty database, in one transaction, then up to the present schema."""
+    with as_owner(owner_url) as tx:
+        load(tx, passwords, path, progress)
+        schema.upgrade(tx)
+        tx.plain.run("ANALYZE " + ", ".join(_tables(tx)))
+
+
+def load(
+    tx: Tx, passwords: Mapping[str, str], path: Path, progress: Callable[[int], object]
+) -> None:
+    """Build the schema that the backup was taken from, and fill it."""
     try:
-        with zipfile.ZipFile(path) as archive, schema.as_owner(owner_url) as owner:
-            tx, revision = owner.tx, json.loads(archive.read(_MANIFEST))["revision"]
+        with zipfile.ZipFile(path) as archive:
+            revision = json.loads(archive.read(_MANIFEST))["revision"]
             if schema.revision(tx) is not None:
                 raise Conflict("this database is not empty; restore into a new one")
             if revision not in schema.known_revisions():
                 raise Invalid(f"the backup's schema ({revision}) is newer: upgrade turnledger")
-            owner.create_roles(passwords)
-            owner.migrate(revision)
+            roles.create(tx, passwords)
+            schema.migrate(tx, revision)
             tx.plain.run("SET CONSTRAINTS ALL IMMEDIATE")
             for table, names in _tables(tx).items():
                 statement = f"COPY {table} ({names}) FROM STDIN".encode()
@@ -110,11 +141,10 @@ def restore(
                 """SELECT d.refobjid::regclass::text, a.attname, d.objid::regclass::text
                    FROM pg_depend d JOIN pg_class s ON s.oid = d.objid AND s.relkind = 'S'
                    JOIN pg_attribute a ON a.attrelid = d.refobjid AND a.attnum = d.refobjsubid
-                   WHERE s.relnamespace = 'public'::regnamespace"""
+                   WHERE d.refobjid::regclass::text = ANY (%s)""",
+                [list(_tables(tx))],
             ):
                 tx.plain.run(f"SELECT setval(%s, max({column})) FROM {table}", [sequence])
             tx.plain.run("SELECT enforce_markup()")
-            owner.migrate()
-            tx.plain.run("ANALYZE " + ", ".join(_tables(tx)))
     except (zipfile.BadZipFile, KeyError, zlib.error) as error:
         raise Invalid(f"{path} is not a whole turnledger backup: {error}") from None

@@ -3,7 +3,7 @@
 from alembic import op
 from psycopg import sql
 
-from engine.admin.schema import ROLES, role_name
+from engine.core.roles import ROLES, role_name
 
 
 def run(script: str) -> None:

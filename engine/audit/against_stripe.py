@@ -37,9 +37,14 @@ class Drift(Struct):
     amount: Nanos
     tenant: str | None = None
 
+    @property
+    def what(self) -> str:
+        """A fault in the books themselves has no `other`."""
+        return f"{self.subject} differs from {self.other}" if self.other else self.subject
+
     def __str__(self) -> str:
-        by = format_amount(self.amount)
-        return f"{self.tenant or 'all tenants'}: {self.subject} differs from {self.other} by {by}"
+        by = f" by {format_amount(self.amount)}" if self.amount else ""
+        return f"{self.tenant or 'all tenants'}: {self.what}{by}"
 
 
 def compare_with_stripe(account: StripeAccount) -> list[Drift]:

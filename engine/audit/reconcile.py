@@ -1,27 +1,49 @@
 """`reconcile`: everything derived from the books against the books, from one snapshot."""
 
 from collections.abc import Callable, Iterator
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
 
+import msgspec
 from msgspec import Struct
 from sqlalchemy import select
 
+from engine.audit import continuous, verify
 from engine.audit.against_stripe import Drift, compare_with_stripe
 from engine.core.database import Database, Tx
+from engine.core.models.deployment import Reconciliation
 from engine.core.models.tenants import Tenant
+from engine.core.paging import Page, Window, keyset, page_of
 from engine.core.periods import next_month
-from engine.core.plain_sql import as_json
+from engine.errors import NotFound, Problem
 from engine.invoicing import closing, invoices
 from engine.money import Nanos, format_amount
 from engine.reporting import rollups
 from engine.reporting.rollups import GRAIN, Span
 from engine.stripe_api.account import StripeAccount
 from engine.tenants import alerts
+from engine.tenants.alerts import Raised
 
+BOOKS = "books"
+EPOCH, MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
 _ROWS_PER_STATEMENT = 500_000
+_FIGURES = {2: "revenue", 3: "provider cost", 0: "number of rows", 1: "number of estimates"}
+_USAGE_TOTALS = """
+    SELECT tenant, coalesce(sum(charge) FILTER (WHERE entry_id IS NOT NULL), 0),
+           count(accrual_id), count(*) FILTER (WHERE late)
+    FROM usage_events GROUP BY tenant"""
 
 
-class Report(Struct):
+class _UsageTotals(NamedTuple):
+    debited: Nanos
+    postpaid: int
+    late: int
+
+
+class Findings(Struct):
+    """`unchecked` says why Stripe could not be compared. `rebuilt` means that the rollups which
+    had drifted were made again, as is done only from rows that `verify` finds sound."""
+
     ran_at: datetime
     drifts: list[Drift]
     postpaid_events: int
@@ -29,12 +51,13 @@ class Report(Struct):
     unreported_holds: int
     unreported_amount: Nanos
     rebuilt: bool = False
+    unchecked: str | None = None
 
 
 def reconcile(
     account: StripeAccount, now: datetime, progress: Callable[[int], object] = lambda rows: None
-) -> Report:
-    """Compare, store the report, and rebuild any rollup that drifted. The ledger is only read."""
+) -> Findings:
+    """Compare, store the findings, and rebuild any rollup that drifted. The ledger is only read."""
     database = account.database
     with database.transaction(read_only=True, snapshot=True) as tx:
         # Unlike every other job, this one reads whole tables.
@@ -42,39 +65,79 @@ def reconcile(
         tenants = {tenant.key: tenant for tenant in tx.scalars(select(Tenant))}
         marks = tx.plain.tuples("SELECT tenant, 0, rolled_id FROM rollup_marks ORDER BY tenant")
         spans = [Span(*mark) for mark in marks]
-        stale = list(_rollups(tx, spans, progress))
-        revenue = list(_revenue(tx, spans))
-        [(postpaid, late)] = tx.plain.tuples(
-            "SELECT count(accrual_id), count(*) FILTER (WHERE late) FROM usage_events"
-        )
+        stale, revenue = list(_rollups(tx, spans, progress)), list(_revenue(tx, spans))
+        usage = {key: _UsageTotals(*figures) for key, *figures in tx.plain.tuples(_USAGE_TOTALS)}
         [(holds, held)] = tx.plain.tuples(
             "SELECT count(*), coalesce(sum(amount), 0) FROM holds WHERE expires_at <= %s", [now]
         )
-        drifts = [*stale, *revenue, *_wallets(tx), *_invoices(tx, tenants)]
-    drifts += compare_with_stripe(account)
-    for drift in drifts:
-        drift.tenant = tenants[drift.key].id if drift.key in tenants else None
+        drifts = [*_wallets(tx, usage), *_invoices(tx, tenants)]
+        suspects = {drift.key for drift in (*stale, *revenue, *drifts)}
+        suspects |= {mark.tenant_key for mark in continuous.faults(tx)}
 
+    # Where a rollup and its rows differ, it may be the rows that were changed.
+    faults = list(_faults(database, [tenants[key] for key in suspects & tenants.keys()], now))
+    unsound = {drift.key for drift in faults}
+    stale = [drift for drift in stale if drift.key not in unsound]
     for key in {drift.key for drift in stale}:
         _rebuild_usage(database, key)
-    if revenue:
+    if unsound & {drift.key for drift in revenue}:
+        revenue = []
+    elif revenue:
         _rebuild_revenue(database)
-    report = Report(now, drifts, postpaid, late, holds, held, bool(stale or revenue))
+    drifts = [*faults, *stale, *revenue, *drifts]
+
+    unchecked = None
+    try:
+        drifts += compare_with_stripe(account)
+    except Problem as problem:
+        unchecked = str(problem)
+    for drift in drifts:
+        drift.tenant = tenants[drift.key].id if drift.key in tenants else None
+    postpaid, late = (
+        sum(getattr(u, name) for u in usage.values()) for name in ("postpaid", "late")
+    )
+    findings = Findings(now, drifts, postpaid, late, holds, held, bool(stale or revenue), unchecked)
     with database.transaction() as tx:
-        tx.plain.run("INSERT INTO reconciliations VALUES (%s, %s)", [now, as_json(report)])
-        for drift in drifts:
-            amount = format_amount(drift.amount)
-            crossing = f"{drift.check} {drift.subject} {drift.amount}"
-            alerts.announce(
-                tx,
-                drift.key,
-                alerts.DRIFT_FOUND,
-                crossing,
-                str(drift),
-                check=drift.check,
-                amount=amount,
-            )
-    return report
+        tx.add(Reconciliation(ran_at=now, report=msgspec.to_builtins(findings)))
+        alerts.announce_all(tx, (_alert(drift) for drift in drifts if drift.check != BOOKS))
+    return findings
+
+
+def _alert(drift: Drift) -> Raised:
+    data: dict[str, object] = {"check": drift.check, "amount": format_amount(drift.amount)}
+    crossing = f"{drift.check} {drift.subject} {drift.amount}"
+    return Raised(drift.key, alerts.DRIFT_FOUND, crossing, str(drift), data)
+
+
+def _faults(database: Database, suspects: list[Tenant], now: datetime) -> Iterator[Drift]:
+    for tenant in suspects:
+        checked = verify.check(database, tenant, verify.Position(), None)
+        with database.transaction() as tx:
+            continuous.record(tx, tenant, checked, now, now)
+        if fault := checked.fault:
+            yield Drift(tenant.key, BOOKS, f"{fault.row} {fault.problem}", "", 0)
+
+
+def runs(tx: Tx, window: Window) -> Page[Findings]:
+    edge = [EPOCH + key[0] * MICROSECOND] if (key := window.key(1)) else None
+    stored = tx.scalars(
+        keyset(select(Reconciliation.report), window, [Reconciliation.ran_at], edge)
+    )
+    return page_of([msgspec.convert(report, Findings) for report in stored], window, run_id)
+
+
+def run_id(findings: Findings) -> str:
+    return str((findings.ran_at - EPOCH) // MICROSECOND)
+
+
+def run(tx: Tx, wanted: str | None) -> Findings | None:
+    """The run with this `run_id` or, without one, the latest."""
+    if wanted is None:
+        return next(iter(runs(tx, Window(1)).rows), None)
+    [number] = Window(cursor=wanted).key(1) or [0]
+    if (stored := tx.get(Reconciliation, EPOCH + number * MICROSECOND)) is None:
+        raise NotFound("there is no such run")
+    return msgspec.convert(stored.report, Findings)
 
 
 def _batches(tx: Tx, spans: list[Span]) -> Iterator[list[Span]]:
@@ -102,7 +165,7 @@ def _rollups(tx: Tx, spans: list[Span], progress: Callable[[int], object]) -> It
                     ) both_sides
                     GROUP BY tenant, facet, {GRAIN} HAVING sum(count) <> 0 OR sum(charge) <> 0
                 ) differing GROUP BY tenant""",
-            rollups.span_params(tx, batch) | {"tenants": [span.tenant for span in batch]},
+            rollups.span_params(batch) | {"tenants": [span.tenant for span in batch]},
         ):
             yield Drift(tenant, "rollup", "the dashboard rollup", "its usage rows", amount)
         progress(sum(span.upto for span in batch))
@@ -118,18 +181,24 @@ def _revenue(tx: Tx, spans: list[Span]) -> Iterator[Drift]:
         if ours != theirs:
             grouping, month, name = key
             tenant = int(name) if grouping == "tenant" else alerts.NO_TENANT
-            what = f"the revenue rollup for {month:%Y-%m}" + ("" if tenant else f" and {name}")
-            yield Drift(tenant, "revenue", what, "its usage rows", ours[2] - theirs[2])
+            # Only an amount of money can be shown as the difference.
+            figure, n = next(((f, n) for n, f in _FIGURES.items() if ours[n] != theirs[n]))
+            what = f"the {figure} in the revenue rollup for {month:%Y-%m}"
+            what += "" if tenant else f" and {name}"
+            yield Drift(tenant, "revenue", what, "its usage rows", (ours[n] - theirs[n]) * (n > 1))
 
 
-def _wallets(tx: Tx) -> Iterator[Drift]:
-    for tenant, amount in tx.plain.tuples(
-        """SELECT tenant, balance - coalesce(total, 0) FROM wallets
-           LEFT JOIN (SELECT tenant, sum(amount) AS total FROM ledger_entries GROUP BY tenant) l
-               USING (tenant)
-           WHERE balance <> coalesce(total, 0)"""
+def _wallets(tx: Tx, usage: dict[int, _UsageTotals]) -> Iterator[Drift]:
+    for tenant, balance, total, debited in tx.plain.tuples(
+        """SELECT tenant, balance, coalesce(total, 0), coalesce(debited, 0) FROM wallets
+           LEFT JOIN (SELECT tenant, sum(amount) AS total,
+                             -sum(amount) FILTER (WHERE kind = 'usage') AS debited
+                      FROM ledger_entries GROUP BY tenant) l USING (tenant)"""
     ):
-        yield Drift(tenant, "wallet", "the wallet", "its ledger", amount)
+        if balance != total:
+            yield Drift(tenant, "wallet", "the wallet", "its ledger", balance - total)
+        if off := (usage[tenant].debited if tenant in usage else 0) - debited:
+            yield Drift(tenant, "usage", "the sum of the usage rows", "the ledger's debits", off)
 
 
 def _invoices(tx: Tx, tenants: dict[int, Tenant]) -> Iterator[Drift]:
@@ -162,7 +231,8 @@ def _rebuild_usage(database: Database, tenant: int) -> None:
         rollups.lock(tx)
         mark = tx.plain.value("SELECT rolled_id FROM rollup_marks WHERE tenant = %s", [tenant])
         tx.plain.run("DELETE FROM usage_rollups WHERE tenant = %s", [tenant])
-        rollups.add_usage(tx, [Span(tenant, 0, mark)])
+        for spans in rollups.by_shard(tx, [Span(tenant, 0, mark)]):
+            rollups.add_usage(tx, spans)
 
 
 def _rebuild_revenue(database: Database) -> None:

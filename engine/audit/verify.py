@@ -9,7 +9,9 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from itertools import count
 from multiprocessing.pool import ThreadPool
+from typing import NamedTuple
 
 from sqlalchemy import select
 
@@ -17,7 +19,8 @@ from engine.core import ids
 from engine.core.database import Database, Tx
 from engine.core.models.tenants import Tenant
 from engine.core.pacing import giving_way
-from engine.money import format_amount
+from engine.money import Nanos, format_amount
+from engine.pricing import rate_cards
 from engine.pricing.sale_prices import EXTRA_LINES, EXTRA_RATE, exchange
 from engine.reporting import digest
 
@@ -57,13 +60,15 @@ _ROWS = f"""
             WHEN e.amount <> -u.charge THEN 'use and its ledger entry differ in amount'
             WHEN e.balance_after < 0 THEN 'led takes the balance below zero'
             WHEN u.meter_id IS NOT NULL THEN CASE WHEN (
-                u.charge = ceil(u.units * u.unit_price * 1000000000) AND u.unit_price =
-                    (SELECT unit_price FROM meters WHERE id = u.meter_id AND event_type = u.item)
+                u.charge = ceil(u.units * u.unit_price * 1000000000) AND u.unit_price = coalesce(
+                    (c.meters ->> u.item)::numeric,
+                    (SELECT unit_price FROM meters WHERE id = u.meter_id AND event_type = u.item))
                 ) IS NOT TRUE THEN 'use has a charge that its meter does not give' END
             WHEN (u.cost = {_COST}) IS NOT TRUE THEN 'use has a cost that its counts do not give'
-            WHEN (u.markup = (%(markups)s::numeric[])[width_bucket(u.recorded_at, %(pins)s::timestamptz[])]
-                AND (u.minimum IS NULL OR u.minimum =
-                    (%(minimums)s::bigint[])[width_bucket(u.recorded_at, %(pins)s::timestamptz[])])
+            WHEN (u.markup = CASE WHEN c.models = '{{}}' THEN c.markup ELSE coalesce((c.models ->> (
+                    SELECT provider || ' ' || model FROM prices
+                    WHERE id = coalesce(r.price_id, u.price_id)))::numeric, c.markup) END
+                AND coalesce(u.minimum, c.minimum) = c.minimum
                 ) IS NOT TRUE THEN 'use has a markup or minimum that was not pinned at its time'
             WHEN (u.charge > 0 AND u.charge = CASE
                     WHEN u.estimated THEN least(greatest(ceil(u.cost * u.markup), u.minimum), u.cap)
@@ -73,7 +78,10 @@ _ROWS = f"""
           END AS fault
         FROM (SELECT * FROM usage_events WHERE {_IN_RANGE} ORDER BY id) u
         FULL JOIN entries e ON e.id = u.id
-        LEFT JOIN price_rates r ON r.id = u.rate_id OFFSET 0
+        LEFT JOIN price_rates r ON r.id = u.rate_id
+        LEFT JOIN rate_cards c ON c.id = (%(cards)s::int[])[
+            width_bucket(coalesce(u.reported_at, u.recorded_at), %(since)s::timestamptz[])]
+        OFFSET 0
     )
     SELECT count(*), coalesce(sum(accrued), 0), count(accrued),
            min(id) FILTER (WHERE fault IS NOT NULL),
@@ -91,6 +99,11 @@ _WALLET = """
            least((SELECT min(id) FROM usage_events WHERE tenant = %(tenant)s::int AND id <= 0),
                  (SELECT min(id) FROM ledger_entries WHERE tenant = %(tenant)s::int AND id <= 0))
     FROM wallets WHERE tenant = %(tenant)s::int"""
+
+_NEXT = """
+    SELECT least(
+        (SELECT min(id) FROM usage_events WHERE tenant = %(tenant)s::int AND id > %(after)s::bigint),
+        (SELECT min(id) FROM ledger_entries WHERE tenant = %(tenant)s::int AND id > %(after)s::bigint))"""
 
 _PAYMENTS = """
     SELECT coalesce(t.id, e.topup_id), CASE
@@ -129,6 +142,23 @@ def size(database: Database) -> int:
         return int(tx.plain.value("SELECT coalesce(sum(last_id), 0) FROM wallets"))
 
 
+class Position(NamedTuple):
+    """How far a tenant's books are known to be sound, and what they come to there."""
+
+    checked_id: int = 0
+    seq: int = 0
+    balance: Nanos = 0
+    accrued: Nanos = 0
+
+
+class Checked(NamedTuple):
+    """`whole` says that the end was reached, and that the wallet agrees with it."""
+
+    position: Position
+    whole: bool = False
+    fault: Fault | None = None
+
+
 def verify(
     database: Database,
     only: Tenant | None = None,
@@ -143,80 +173,87 @@ def verify(
             progress(rows)
 
     with ThreadPool(_TENANTS_AT_ONCE) as pool:
-        faults = pool.imap(lambda each: _first_fault(database, each.key, advance), tenants)
-        for tenant, found in zip(tenants, faults, strict=True):
-            if found:
-                yield Fault(tenant.id, *found)
+        for checked in pool.imap(lambda t: check(database, t, Position(), None, advance), tenants):
+            if checked.fault:
+                yield checked.fault
 
 
-def _first_fault(
-    database: Database, tenant: int, progress: Callable[[int], object]
-) -> tuple[str, str] | None:
+def check(
+    database: Database,
+    tenant: Tenant,
+    at: Position,
+    max_chunks: int | None,
+    progress: Callable[[int], object] = lambda rows: None,
+) -> Checked:
+    """Go on from a position, to the first fault, the end, or the last chunk allowed."""
+
     def read() -> AbstractContextManager[Tx]:
-        return database.transaction(read_only=True, staff=True, by_key=True)
+        return giving_way(database.transaction(read_only=True, staff=True, by_key=True))
 
-    key = {"tenant": tenant}
+    def fault(row: str, problem: str) -> Checked:
+        return Checked(at, fault=Fault(tenant.id, row, problem))
+
+    key = {"tenant": tenant.key}
     with read() as tx:
         wallet = tx.plain.tuples(_WALLET, key, hot=True)
         unpaid = tx.plain.tuples(_PAYMENTS, key, hot=True)
-        [(pins, markups, minimums)] = tx.plain.tuples(
-            """SELECT array_agg(pinned_at ORDER BY pinned_at)::text,
-                      array_agg(markup ORDER BY pinned_at)::text,
-                      array_agg(minimum ORDER BY pinned_at)::text FROM markups""",
-            hot=True,
-        )
+        cards = rate_cards.timeline(tx, tenant.key)
     if not wallet:
-        return "the wallet", "is missing"
+        return fault("the wallet", "is missing")
     [(balance, last_id, last_seq, accrued, highest, lowest)] = wallet
     if lowest is not None or (highest or 0) > last_id:
-        return f"row {highest if lowest is None else lowest}", "was never posted to the wallet"
+        return fault(
+            f"row {highest if lowest is None else lowest}", "was never posted to the wallet"
+        )
 
-    params = key | {"pins": pins, "markups": markups, "minimums": minimums}
-    seq = ledger_balance = total_accrued = 0
-    sealed = digest.Seal()
-    for after in range(0, highest or 0, CHUNK):
-        upto = min(after + CHUNK, last_id)
-        with giving_way(read()) as tx:
-            [(rows, chunk_accrued, postpaid, number, fault, last, accruals)] = tx.plain.tuples(
-                _ROWS,
-                params | {"after": after, "upto": upto, "seq": seq, "balance": ledger_balance},
-                hot=True,
+    terms = key | {"since": [since for since, _ in cards], "cards": [card for _, card in cards]}
+    for _ in count() if max_chunks is None else range(max_chunks):
+        if at.checked_id >= (highest or 0):
+            break
+        with read() as tx:
+            # Numbers have gaps, so a chunk starts at the next one that is in use.
+            first = tx.plain.value(_NEXT, key | {"after": at.checked_id}, hot=True) or highest
+            span = {"after": at.checked_id, "upto": min(first + CHUNK - 1, last_id)}
+            [(rows, chunk_accrued, postpaid, number, found, last, accruals)] = tx.plain.tuples(
+                _ROWS, terms | span | {"seq": at.seq, "balance": at.balance}, hot=True
             )
-            if fault:
-                return ids.public(fault[:3], tenant, number), fault[4:]
+            if found:
+                return fault(ids.public(found[:3], tenant.key, number), found[4:])
             if accruals != postpaid:
-                return f"rows {after + 1} to {upto}", "do not match their accruals"
-            seq, ledger_balance = last or (seq, ledger_balance)
-            sealed, broken = _check_seals(tx, tenant, sealed, seq)
-            if broken:
-                entry = ids.public(ids.ENTRY, tenant, sealed.entry_id)
-                return f"the ledger up to {entry}", "no longer has the digest that was sealed"
-        total_accrued += chunk_accrued
+                return fault(f"rows {first} to {span['upto']}", "do not match their accruals")
+            seq, ledger_balance = last or (at.seq, at.balance)
+            if broken := _broken_seal(tx, tenant.key, at.seq, seq):
+                entry = ids.public(ids.ENTRY, tenant.key, broken.entry_id)
+                return fault(
+                    f"the ledger up to {entry}", "no longer has the digest that was sealed"
+                )
+        at = Position(span["upto"], seq, ledger_balance, at.accrued + chunk_accrued)
         progress(rows)
+    if at.checked_id < (highest or 0):
+        return Checked(at)
 
     if unpaid:
-        return unpaid[0][0], unpaid[0][1]
-    if (balance, last_seq) != (ledger_balance, seq):
-        return "the wallet", (
+        return fault(*unpaid[0])
+    if (balance, last_seq) != (at.balance, at.seq):
+        return fault(
+            "the wallet",
             f"holds {format_amount(balance)} after {last_seq} entries, "
-            f"but its ledger comes to {format_amount(ledger_balance)} after {seq}"
+            f"but its ledger comes to {format_amount(at.balance)} after {at.seq}",
         )
-    if accrued != total_accrued:
-        return "the wallet", (
+    if accrued != at.accrued:
+        return fault(
+            "the wallet",
             f"has accrued {format_amount(accrued)}, "
-            f"but its postpaid usage comes to {format_amount(total_accrued)}"
+            f"but its postpaid usage comes to {format_amount(at.accrued)}",
         )
-    return None
+    return Checked(at, whole=True)
 
 
-def _check_seals(tx: Tx, tenant: int, start: digest.Seal, seq: int) -> tuple[digest.Seal, bool]:
-    """Recompute the seals after `start`. Returns the last one reached, and whether it is broken."""
-    if seq < start.seq + digest.BLOCK:
-        return start, False
-    rest = "WHERE tenant = %s AND seq > %s AND seq <= %s ORDER BY seq"
-    stored = tx.plain.select(digest.Seal, rest, [tenant, start.seq, seq])
-    for kept, fresh in zip(stored, digest.chain(tx, tenant, start, seq), strict=False):
-        if kept != fresh:
-            return fresh, True
-        start = fresh
-    return start, False
+def _broken_seal(tx: Tx, tenant_key: int, after: int, upto: int) -> digest.Seal | None:
+    """Recompute the seals of the entries in this span, from the last one that was checked."""
+    if after // digest.BLOCK == upto // digest.BLOCK:
+        return None
+    start = digest.seal_before(tx, tenant_key, after)
+    stored = digest.stored(tx, tenant_key, start.seq, upto)
+    pairs = zip(stored, digest.chain(tx, tenant_key, start, upto), strict=False)
+    return next((fresh for kept, fresh in pairs if kept != fresh), None)

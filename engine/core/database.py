@@ -2,11 +2,13 @@
 
 import math
 import os
+import select
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from decimal import Decimal
+from functools import cache
 from typing import Any, cast
 
 import msgspec
@@ -16,7 +18,7 @@ from psycopg.conninfo import conninfo_to_dict
 from sqlalchemy import Connection, Engine, create_engine, exc
 from sqlalchemy.orm import Session
 
-from engine.core.plain_sql import PlainSql, as_json
+from engine.core.plain_sql import BEGIN, PlainSql, as_json
 from engine.errors import Unavailable
 
 # A dead peer is noticed in seconds instead of the kernel's hours.
@@ -33,15 +35,19 @@ _CONNECTION_DEFAULTS = {
 # Every query here has an index. Left to itself, the planner scans a table that was nearly empty
 # when it was last analysed, and starts parallel workers for a handful of rows. Bitmap scans
 # never mark dead index entries, of which holds and rollups make many.
-_SETTINGS = (
-    "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off;"
-    "SET LOCAL max_parallel_workers_per_gather = 0; SET LOCAL lock_timeout = '5s';"
-    "SET LOCAL idle_in_transaction_session_timeout = '60s';"
-)
-_BY_KEY = (
-    "SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off;"
-    "SET LOCAL plan_cache_mode = force_generic_plan;"
-)
+_SETTINGS = {
+    "enable_seqscan": "off",
+    "enable_bitmapscan": "off",
+    "jit": "off",
+    "max_parallel_workers_per_gather": "0",
+    "lock_timeout": "5s",
+    "idle_in_transaction_session_timeout": "60s",
+}
+_BY_KEY = {
+    "enable_hashjoin": "off",
+    "enable_mergejoin": "off",
+    "plan_cache_mode": "force_generic_plan",
+}
 # A statement is prepared only on request. A plan made without its parameters cannot use a
 # partial index, and suits few tenants when one has a million times the rows of another.
 _NEVER = 2**62
@@ -88,6 +94,11 @@ class Tx(Session):
         self.flush()
         return self._plain
 
+    def get_bind(self, *args: Any, **options: Any) -> Engine | Connection:
+        """The session asks this before each statement, which must follow what is queued."""
+        self._plain.send()
+        return super().get_bind(*args, **options)
+
 
 class Database:
     """A pool of connections as one role."""
@@ -123,7 +134,7 @@ class Database:
             # Citus routes by the values of parameters.
             connection.prepare_threshold = None
         if commit_mode == "off":
-            self._settings = _SETTINGS + "SET LOCAL synchronous_commit = on;"
+            self._settings = _SETTINGS | {"synchronous_commit": "on"}
         return connection
 
     @property
@@ -151,7 +162,6 @@ class Database:
                 ):
                     line.shutdown(socket.SHUT_RDWR)
 
-    @contextmanager
     def transaction(
         self,
         *,
@@ -160,45 +170,53 @@ class Database:
         read_only: bool = False,
         snapshot: bool = False,
         by_key: bool = False,
-    ) -> Iterator[Tx]:
+    ) -> AbstractContextManager[Tx]:
         """Commit on success. Raises `Unavailable` when PostgreSQL is unreachable or too busy.
 
         `tenant` and `staff` say which rows the `portal` role may see. `snapshot` gives every
         statement the same view. `by_key` suits statements that only look rows up by key.
         """
-        begin = "BEGIN ISOLATION LEVEL " + ("REPEATABLE READ" if snapshot else "READ COMMITTED")
-        begin += " READ ONLY;" if read_only else ";"
+        settings = dict(_BY_KEY) if by_key else {}
         if tenant is not None:
-            begin += f"SET LOCAL turnledger.tenant = {int(tenant)};"
+            settings["turnledger.tenant"] = str(int(tenant))
         if staff:
-            begin += "SET LOCAL turnledger.staff = 'on';"
+            settings["turnledger.staff"] = "on"
+        begin = "BEGIN ISOLATION LEVEL REPEATABLE READ" if snapshot else BEGIN
+        return self._transaction(begin + (" READ ONLY" if read_only else ""), settings, False)
+
+    def pipelined(self) -> AbstractContextManager[Tx]:
+        """A `by_key` transaction whose BEGIN is queued, and so costs no round trip of its own."""
+        return self._transaction(BEGIN, _BY_KEY, True)
+
+    @contextmanager
+    def _transaction(self, begin: str, settings: dict[str, str], queued: bool) -> Iterator[Tx]:
         try:
-            connection, tx = self._begin(begin, by_key)
+            connection, tx = self._begin(begin, settings, queued)
             plain = tx.plain
             try:
                 yield tx
                 tx.flush()
-                status = plain.connection.pgconn.transaction_status
-                if status != psycopg.pq.TransactionStatus.INTRANS or not tx.is_active:
-                    # PostgreSQL answers the COMMIT of a failed transaction with a quiet rollback.
+                if not tx.is_active:
                     raise psycopg.OperationalError("the transaction ended before its commit")
-                plain.command("COMMIT")
+                plain.commit()
             except BaseException:
                 try:
-                    plain.command("ROLLBACK")
+                    plain.roll_back()
                 except psycopg.Error:
-                    connection.invalidate()
+                    plain.in_doubt = True
                 raise
             finally:
                 del self._in_use[plain]
                 tx.close()
+                if plain.in_doubt:
+                    connection.invalidate()
                 connection.close()
         except (psycopg.OperationalError, exc.OperationalError, exc.TimeoutError) as error:
-            if (getattr(getattr(error, "orig", error), "sqlstate", "") or "") in _STORAGE_ERRORS:
+            if getattr(getattr(error, "orig", error), "sqlstate", None) in _STORAGE_ERRORS:
                 self._storage_failed_at = time.monotonic()
             raise unavailable(error) from error
 
-    def _begin(self, begin: str, by_key: bool) -> tuple[Connection, Tx]:
+    def _begin(self, begin: str, settings: dict[str, str], queued: bool) -> tuple[Connection, Tx]:
         # After a restart every pooled connection is dead; each failure here discards one.
         for attempts_left in range(self._size, -1, -1):
             connection = self._engine.connect()
@@ -206,11 +224,7 @@ class Database:
             plain = tx.plain
             self._in_use[plain] = time.monotonic()
             try:
-                script = begin + self._settings
-                script += _BY_KEY if by_key and not plain.distributed else ""
-                # Citus repeats to its workers the whole text in which it finds a SET.
-                for part in script.split(";")[:-1] if plain.distributed else [script]:
-                    plain.command(part)
+                _open(plain, begin, self._settings | settings, queued)
             except psycopg.Error:
                 del self._in_use[plain]
                 connection.invalidate()
@@ -220,6 +234,34 @@ class Database:
             else:
                 return connection, tx
         raise AssertionError("unreachable")
+
+
+def _open(plain: PlainSql, begin: str, settings: dict[str, str], queued: bool) -> None:
+    if plain.distributed:
+        # Citus repeats to its workers the whole text in which it finds a SET. It also needs the
+        # plans that `_BY_KEY` rules out.
+        plain.command(begin)
+        for name in settings.keys() - _BY_KEY.keys():
+            plain.command(f"SET LOCAL {name} = '{settings[name]}'")
+    elif queued and not _has_news(plain.connection):
+        plain.queue(begin)
+        plain.queue(_set_all(tuple(settings.items())))
+    else:
+        plain.command(begin + "".join(f"; SET LOCAL {k} = '{v}'" for k, v in settings.items()))
+
+
+def _has_news(connection: psycopg.Connection[Any]) -> bool:
+    """An idle connection has something to read only when the server has closed it."""
+    watch = select.poll()
+    watch.register(connection.fileno(), select.POLLIN)
+    return bool(watch.poll(0))
+
+
+@cache
+def _set_all(settings: tuple[tuple[str, str], ...]) -> str:
+    """One statement that returns no row, since `set_config` is never null."""
+    calls = (f"set_config('{name}', '{value}', true)" for name, value in settings)
+    return f"SELECT WHERE {' || '.join(calls)} IS NULL"
 
 
 def unavailable(error: Exception) -> Unavailable:

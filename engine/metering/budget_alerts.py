@@ -32,7 +32,8 @@ def _alert(currency: Currency, cap: Cap, today: date) -> Raised:
     budget, start = cap.budget, cap.budget.span(today)[0]
     used_up = cap.spent >= budget.amount
     refused = "New calls" if used_up else "Calls that could cost more than what is left"
-    message = f"{currency.say(cap.spent)} is spent of {cap.say(currency)}. {refused} are refused."
+    which = budgets.describe(currency, budget.period, budget.amount, cap.whose)
+    message = f"{currency.say(cap.spent)} is spent of {which}. {refused} are refused."
     digest = None
     if budget.end_user == EACH_USER:
         when = f"{start.day} {start:%B %Y}" if budget.period == "day" else f"{start:%B %Y}"

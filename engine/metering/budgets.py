@@ -1,22 +1,18 @@
 """Daily and monthly caps, for a tenant or its end users. They refuse holds, never finished work."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Sequence
-from datetime import date, datetime
-from functools import partial
+from datetime import date
 from typing import NamedTuple
-from zoneinfo import ZoneInfo
 
 from sqlalchemy import ARRAY, Text, any_, func, inspect, literal, select
 from sqlalchemy.dialects.postgresql import insert
 
 from engine.core.database import Tx
-from engine.core.models.guard import Budget as Budget
-from engine.core.periods import day_of
+from engine.core.models.guard import Budget
 from engine.core.plain_sql import as_json
 from engine.errors import Invalid
 from engine.money import Currency, Nanos
-from engine.outcomes import Refused
 from engine.reporting import rollups
 
 WHOLE_TENANT, EACH_USER = "", "*"
@@ -93,10 +89,10 @@ class Cap(NamedTuple):
     whose: str
     spent: Nanos
 
-    def say(self, currency: Currency) -> str:
-        period = "daily" if self.budget.period == "day" else "monthly"
-        whose = f" for the end user {self.whose}" if self.whose else ""
-        return f"the {period} budget of {currency.say(self.budget.amount)}{whose}"
+
+def describe(currency: Currency, period: str, amount: Nanos, whose: str) -> str:
+    kind = "daily" if period == "day" else "monthly"
+    return f"the {kind} budget of {currency.say(amount)}" + (whose and f" for the end user {whose}")
 
 
 def caps(tx: Tx, tenant_key: int, users: Collection[str], today: date) -> dict[str, list[Cap]]:
@@ -113,39 +109,3 @@ def caps(tx: Tx, tenant_key: int, users: Collection[str], today: date) -> dict[s
         for budget, whose in pairs:
             found[whose].append(Cap(budget, whose, totals[whose]))
     return found
-
-
-class Allowances:
-    """What a locked tenant's budgets still allow these end users, counting live holds."""
-
-    def __init__(
-        self, tx: Tx, currency: Currency, tenant_key: int, zone: ZoneInfo, now: datetime
-    ) -> None:
-        self._currency = currency
-        self._caps_of = partial(caps, tx, tenant_key, today=day_of(now, zone))
-        self._held: Counter[str] = Counter()
-        for user, amount in tx.plain.tuples(_HELD, [tenant_key, now], hot=True):
-            self.count(user, amount)
-
-    def count(self, user: str | None, amount: Nanos) -> None:
-        self._held[WHOLE_TENANT] += amount
-        if user:
-            self._held[user] += amount
-
-    def refusal(self, user: str | None, amount: Nanos) -> Refused | None:
-        say = self._currency.say
-        found = self._caps_of([user] if user else [])
-        for cap in found[WHOLE_TENANT] + (found[user] if user else []):
-            held = self._held[cap.whose]
-            left = max(cap.budget.amount - cap.spent - held, 0)
-            if amount > left:
-                detail = f"the call needs up to {say(amount)}; {say(left)} is left of "
-                detail += cap.say(self._currency)
-                detail += f", with {say(held)} held for calls under way" if held else ""
-                return Refused("budget_exceeded", detail, None, amount, left)
-        return None
-
-
-_HELD = """
-    SELECT end_user, sum(amount) FROM holds WHERE tenant = %s::int AND expires_at > %s
-    GROUP BY end_user"""

@@ -1,5 +1,6 @@
 """The charge for a turn, an estimate or a meter event, and the worst case for a hold."""
 
+import math
 from datetime import datetime
 from fractions import Fraction
 
@@ -10,9 +11,10 @@ from engine.core.database import Tx
 from engine.errors import Invalid
 from engine.metering.requests import HoldRequest, Report
 from engine.metering.usage_rows import NewUsage
-from engine.money import MAX_NANOS, UNIT, Nanos, ceil_div
+from engine.money import EXACT, MAX_NANOS, UNIT, Nanos, ceil_div
 from engine.pricing import cost
 from engine.pricing.book import Edition
+from engine.pricing.rate_cards import Card, Markup
 from engine.pricing.versions import ModelPrices, Version
 from engine.usage import tiers
 from engine.usage.counts import LABELS, Counts
@@ -33,7 +35,9 @@ class HeldFor(Struct, gc=False, omit_defaults=True):
     literal_names: bool = False
 
 
-def price(tx: Tx, book: Edition, report: Report, hold: HeldFor | None, at: datetime) -> NewUsage:
+def price(
+    tx: Tx, book: Edition, card: Card, report: Report, hold: HeldFor | None, at: datetime
+) -> NewUsage:
     """The usage row for a report that occurred at `at`, in UTC.
 
     What the report counts and its model has no rate for is added to `report.uncharged`.
@@ -44,34 +48,41 @@ def price(tx: Tx, book: Edition, report: Report, hold: HeldFor | None, at: datet
     row = NewUsage(report.event_id, report.item, at, user, report.tags, False, 0, report.provider)
     if report.units is not None:
         meter = book.meter(report.item, at)
-        numerator, denominator = meter.value.as_integer_ratio()
-        row.meter_id, row.units, row.unit_price = meter.id, report.units, meter.value
+        row.meter_id, row.units = meter.id, report.units
+        row.unit_price = card.meters.get(report.item, meter.value)
+        numerator, denominator = row.unit_price.as_integer_ratio()
         row.charge = ceil_div(report.units * numerator * UNIT, denominator)
         _storable(row.charge, "units")
         return row
 
-    row.markup, counts = book.markup, report.counts
+    counts, markup = report.counts, card.markup
     if counts is not None and counts.reported_usd is not None:
         row.input, row.cache_read, row.cache_write, row.output = counts.main
         row.reported_usd, row.per_usd = counts.reported_usd, book.per_usd(at)
-        exact = Fraction(counts.reported_usd) * Fraction(row.per_usd or 1) * UNIT * UNIT
-        row.cost = cost.to_nanos(exact)
+        exact = EXACT.multiply(counts.reported_usd, row.per_usd or 1)
+        row.cost = math.ceil(exact.scaleb(9, EXACT))
+        if card.models and (prices := book.model(tx, report.provider or "", report.item)):
+            # With no rates on the row, this tells the database whose markup applies.
+            version = prices.version(at)
+            row.price_id, markup = version.price_id, card.markup_of(version)
     else:
-        row.cost = _cost(tx, book, report, hold, row)
-    row.charge = _marked_up(row.cost, book)
+        row.cost, markup = _cost(tx, book, card, report, hold, row)
+    row.markup, row.charge = markup.value, markup.on(row.cost)
     if counts is None:
-        row.estimated, row.minimum = True, book.minimum
+        row.estimated, row.minimum = True, card.minimum
         row.prompt_bytes, row.completion_bytes = report.prompt_bytes, report.completion_bytes
-        row.charge = max(row.charge, book.minimum)
+        row.charge = max(row.charge, card.minimum)
         if row.cap is not None:
             row.charge = min(row.charge, row.cap)
     elif row.cost == 0:
-        row.charge = row.minimum = book.minimum
+        row.charge = row.minimum = card.minimum
     _storable(max(row.cost, row.charge), "usage")
     return row
 
 
-def worst_case(tx: Tx, book: Edition, hold: HoldRequest, now: datetime, end: datetime) -> Nanos:
+def worst_case(
+    tx: Tx, book: Edition, card: Card, hold: HoldRequest, now: datetime, end: datetime
+) -> Nanos:
     """The most that tokens within the hold's bounds can be charged while it lives."""
     prices = _prices(tx, book, hold.provider, hold.model, None)
     changes = [r.effective_from for r in book.exchange_rates if now < r.effective_from <= end]
@@ -81,12 +92,14 @@ def worst_case(tx: Tx, book: Edition, hold: HoldRequest, now: datetime, end: dat
         exact = cost.of_bounds(rates, hold.max_input_tokens, hold.max_output_tokens)
         if rates.usd:
             exact *= max(Fraction(book.per_usd(at) or 1) for at in (now, *changes))
-        most = max(most, cost.to_nanos(exact))
-    return _storable(max(_marked_up(most, book), book.minimum), "max_output_tokens")
+        most = max(most, card.markup_of(book.version_of(rates)).on(cost.to_nanos(exact)))
+    return _storable(max(most, card.minimum), "max_output_tokens")
 
 
-def _cost(tx: Tx, book: Edition, report: Report, hold: HeldFor | None, row: NewUsage) -> Nanos:
-    """What the provider charges. Notes on the row which counts and rates that came from."""
+def _cost(
+    tx: Tx, book: Edition, card: Card, report: Report, hold: HeldFor | None, row: NewUsage
+) -> tuple[Nanos, Markup]:
+    """What the provider charges, and the markup on it. Notes the counts and rates on the row."""
     at, provider = row.occurred_at, report.provider or ""
     tier = report.tier or (hold.tier if hold else tiers.STANDARD)
     version = _prices(tx, book, provider, report.item, hold).version(at)
@@ -96,7 +109,7 @@ def _cost(tx: Tx, book: Edition, report: Report, hold: HeldFor | None, row: NewU
         for model, its_counts in counts.other_models.items()
     ] if counts.other_models else ()  # fmt: skip
     found = cost.of_counts(book, version, _with_tools(counts, report), at, tier, others)
-    amount = cost.to_nanos(found.exact)
+    amount, markup = cost.to_nanos(found.exact), card.markup_of(version)
 
     if report.counts is not None:
         if not amount:
@@ -104,12 +117,12 @@ def _cost(tx: Tx, book: Edition, report: Report, hold: HeldFor | None, row: NewU
     elif hold is not None:
         # The hold limits what is estimated. Tool calls are counted, and no hold includes them.
         tools = found.exact - cost.of_counts(book, version, counts, at, tier).exact
-        row.cap = max(hold.amount, book.minimum) + _marked_up(cost.to_nanos(tools), book)
+        row.cap = max(hold.amount, card.minimum) + markup.on(cost.to_nanos(tools))
     row.input, row.cache_read, row.cache_write, row.output = counts.main
     row.rate_id, row.per_usd, row.extras = found.rates.id, found.per_usd, found.extras
     if found.unrated:
         report.uncharged += tuple(LABELS[kind] for kind in found.unrated)
-    return amount
+    return amount, markup
 
 
 def _estimate(report: Report, hold: HeldFor | None, version: Version, at: datetime) -> Counts:
@@ -146,10 +159,6 @@ def _prices(
     if found is None:
         raise book.no_price(tx, provider, model)
     return found
-
-
-def _marked_up(amount: Nanos, book: Edition) -> Nanos:
-    return ceil_div(amount * book.markup_ratio[0], book.markup_ratio[1])
 
 
 def _storable(amount: Nanos, field: str) -> Nanos:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from engine.billing import Item
+from engine.metering.requests import Item
 from engine.outcomes import Locked, Outcome, Refused
 
 MAX_WAITING = 20_000

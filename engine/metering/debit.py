@@ -1,30 +1,35 @@
 """The debit. Every turn and meter event, prepaid or postpaid, is charged here and nowhere else."""
 
-from collections.abc import Mapping, Sequence
-from datetime import datetime
+from collections.abc import Sequence
+from datetime import UTC
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from engine.core import sharding
 from engine.core.database import Tx
-from engine.core.models.tenants import Tenant
 from engine.core.periods import day_of
-from engine.core.plain_sql import as_array, as_json, columns
-from engine.errors import Problem
-from engine.metering import charges, locking, receipts, uncharged
-from engine.metering.holds import Commitments, Key
-from engine.metering.locking import LockedWallet
+from engine.core.plain_sql import as_array, as_json
+from engine.errors import Problem, Unavailable
+from engine.metering import charges, receipts, uncharged, unpaid
+from engine.metering.batch import Batch
+from engine.metering.keys import Key
 from engine.metering.receipts import FirstReport
-from engine.metering.refusals import Refusals
+from engine.metering.refusals import short
 from engine.metering.requests import Report, check_age
+from engine.metering.unpaid import KeptTurn
 from engine.metering.usage_rows import NewUsage
+from engine.metering.wallet_lock import LockedWallet
 from engine.outcomes import Billed, DebitOutcome, Locked, Refused
-from engine.pricing.book import Edition, PriceBook
+from engine.pricing import rate_cards
 
-_GATE = f"""
-    INSERT INTO usage_events ({columns(NewUsage)})
-    SELECT {columns(NewUsage)} FROM json_populate_recordset(NULL::usage_events, %s::json)
-    ON CONFLICT (tenant, event_id) DO NOTHING RETURNING tenant, event_id"""
+# No role may write usage or money itself. The first function inserts rows with ON CONFLICT DO
+# NOTHING and returns those that are new. The second reads its amounts from those rows, checks
+# them against the tenant's rate card, and fails unless it posts just as many as expected.
+_GATE = f"SELECT insert_usage({sharding.ROUTE}, %(tenants)s::int[], %(rows)s::json)"
+_POST = f"SELECT post_usage({sharding.ROUTE}, %(tenants)s::int[], %(count)s::int)"
+_NUMBERS = msgspec.json.Decoder(list[tuple[int, int]])
 
 
 class _Item(Struct, gc=False):
@@ -37,29 +42,16 @@ class _Item(Struct, gc=False):
     outcome: DebitOutcome | None = None
 
 
-def debit(
-    tx: Tx,
-    prices: PriceBook,
-    tenants: Mapping[str, Tenant],
-    reports: Sequence[Report],
-    now: datetime,
-    *,
-    wait: bool = True,
-) -> list[DebitOutcome | Locked]:
-    """Charge each report as if it came alone, in list order. Final once `tx` commits."""
+def debit(batch: Batch, reports: Sequence[Report]) -> list[DebitOutcome | Locked]:
+    """Charge each report as if it came alone, in list order. Final once the batch commits."""
     # 1. Lock the wallets.
-    locked, book = locking.lock(tx, prices, tenants.values(), wait=wait)
-    if book is None:
-        return [Locked()] * len(reports)
-    mine = [(r, locked[r.tenant]) for r in reports if r.tenant in locked]
-    promised = Commitments(tx, locked.values(), {(w.tenant, r.event_id) for r, w in mine}, now)
-    refusals = Refusals(tx, book.currency, now)
-    items = [_priced(tx, book, promised, report, wallet, now) for report, wallet in mine]
+    tx, locked = batch.tx, batch.lock()
+    items = [_priced(batch, r, locked[r.tenant]) for r in reports if r.tenant in locked]
 
     billed: list[NewUsage] = []
     for group, may_fall_short in _split_by_cover(items):
         if may_fall_short:
-            tx.plain.command("SAVEPOINT gate")
+            tx.plain.queue("SAVEPOINT gate")
 
         # 2. Insert the usage rows. This insert is the only idempotency gate.
         offered = _first_of_each_id(group)
@@ -69,8 +61,7 @@ def debit(
         first = receipts.look_up(tx, {item.key for item in group} - fresh)
 
         # 4. Check the balance, failing closed.
-        kept: dict[Key, NewUsage] = {}
-        paid = [row for item in group if (row := _decide(item, first, kept, promised, refusals))]
+        paid = [row for item in group if (row := _decide(batch, item, first))]
         if len(paid) != len(fresh) or any(offered[r.tenant, r.event_id] is not r for r in paid):
             # Too little: the usage rows roll back, and only those that are paid for return.
             tx.plain.command("ROLLBACK TO SAVEPOINT gate")
@@ -78,69 +69,67 @@ def debit(
         billed += paid
 
     # 5. Decrement the wallets.  6. Append the ledger entries.  7. Link entries and rows.
-    # No role may do these itself. The function reads its amounts from the rows just inserted,
-    # and a row that it did not link fails its foreign key at the commit.
+    # A row that is not posted fails its foreign key at the commit.
     if billed:
         keys = as_array({row.tenant for row in billed})
-        route = tx.plain.route(billed[0].tenant)
-        posted = tx.plain.value("SELECT post_usage(%s::int, %s::int[])", [route, keys], hot=True)
-        if posted != len(billed):
-            raise RuntimeError(f"{len(billed)} usage rows were accepted, but {posted} posted")
+        tx.plain.queue(_POST, {"tenants": keys, "count": len(billed)})
 
-    promised.save()
-    refusals.save()
     if partly := [i for i in items if i.report.uncharged and isinstance(i.outcome, Billed)]:
-        uncharged.record(tx, [(item.wallet.tenant, item.report) for item in partly], now)
+        uncharged.record(tx, [(item.wallet.key, item.report) for item in partly], batch.now)
     decided = (item.outcome for item in items)
     return [(next(decided) if r.tenant in locked else None) or Locked() for r in reports]
 
 
-def _priced(
-    tx: Tx,
-    book: Edition,
-    promised: Commitments,
-    report: Report,
-    wallet: LockedWallet,
-    now: datetime,
-) -> _Item:
-    key = wallet.tenant, report.event_id
+def _priced(batch: Batch, report: Report, wallet: LockedWallet) -> _Item:
+    key = wallet.key, report.event_id
     try:
-        if unpaid := promised.unpaid.get(key):
-            kept = unpaid.kept()
-            row = charges.price(tx, book, kept.report, kept.hold, kept.report.occurred_at)
-            report.uncharged = kept.report.uncharged
+        if kept := batch.reserved.unpaid.get(key):
+            row = _as_first_reported(batch, kept, report)
         else:
-            hold = promised.holds.get(key)
-            report.occurred_at = at = check_age(report.occurred_at, now)
-            row = charges.price(tx, book, report, hold.terms() if hold else None, at)
+            hold, card = batch.reserved.holds.get(key), batch.book.cards[wallet.rate_card]
+            report.occurred_at = at = check_age(report.occurred_at, batch.now)
+            row = charges.price(
+                batch.tx, batch.book, card, report, hold.terms() if hold else None, at
+            )
     except Problem as problem:
         # Held back until step 3, since an id already billed is never refused for price or age.
         return _Item(report, wallet, key, Refused.because(problem))
 
     wallet.last_id += 1
-    row.tenant, row.id, row.late = wallet.tenant, wallet.last_id, False
+    row.tenant, row.id, row.late = wallet.key, wallet.last_id, False
     row.day = day_of(row.occurred_at, wallet.zone)
+    row.entry_id, row.accrual_id = (None, row.id) if wallet.postpaid else (row.id, None)
     if wallet.postpaid:
-        row.accrual_id = row.id
         row.late = wallet.closed_until is not None and row.day < wallet.closed_until
-    else:
-        row.entry_id = row.id
     return _Item(report, wallet, key, row)
+
+
+def _as_first_reported(batch: Batch, kept: KeptTurn, again: Report) -> NewUsage:
+    """An unpaid turn keeps its first report, and the terms under which that came."""
+    stored = kept.stored or unpaid.Stored()
+    if stored.row is not None:
+        row, again.uncharged = replace(stored.row), stored.uncharged
+    else:
+        report, card = stored.report or again, rate_cards.by_id(batch.tx, kept.card_id or 0)
+        at = report.occurred_at.astimezone(UTC)
+        row = charges.price(batch.tx, batch.book, card, report, stored.hold, at)
+    row.reported_at = kept.reported_at
+    return row
 
 
 def _split_by_cover(items: list[_Item]) -> list[tuple[list[_Item], bool]]:
     """Set apart the wallets that may not cover all their items, so only they risk a rollback."""
     asked: dict[int, int] = {}
-    short = set()
+    at_risk = set()
     for item in items:
         wallet = item.wallet
         if not wallet.postpaid and isinstance(item.row, NewUsage):
-            total = asked[wallet.tenant] = asked.get(wallet.tenant, 0) + item.row.charge
+            total = asked[wallet.key] = asked.get(wallet.key, 0) + item.row.charge
             if total > wallet.balance - wallet.held:
-                short.add(wallet.tenant)
-    if not short:
-        return [(items, False)]
-    groups = [([i for i in items if (i.key[0] in short) == risk], risk) for risk in (False, True)]
+                at_risk.add(wallet.key)
+    if not at_risk:
+        return [(items, False)] if items else []
+    groups = [([i for i in items if (i.key[0] in at_risk) == risk], risk) for risk in (False, True)]
     return [group for group in groups if group[0]]
 
 
@@ -153,21 +142,22 @@ def _first_of_each_id(items: list[_Item]) -> dict[Key, NewUsage]:
 
 
 def _insert(tx: Tx, rows: list[NewUsage]) -> set[Key]:
-    return set(tx.plain.tuples(_GATE, [as_json(rows)], hot=True)) if rows else set()
+    """The keys of the rows that were new."""
+    if not rows:
+        return set()
+    params = {"tenants": as_array({row.tenant for row in rows}), "rows": as_json(rows)}
+    [(inserted,)] = tx.plain.queue(_GATE, params).rows
+    numbers = set(_NUMBERS.decode(inserted))
+    return {(row.tenant, row.event_id) for row in rows if (row.tenant, row.id) in numbers}
 
 
-def _decide(
-    item: _Item,
-    first: dict[Key, FirstReport],
-    kept: dict[Key, NewUsage],
-    promised: Commitments,
-    refusals: Refusals,
-) -> NewUsage | None:
+def _decide(batch: Batch, item: _Item, first: dict[Key, FirstReport]) -> NewUsage | None:
     """Settle one item against what its wallet has left. Returns its row if it is paid for.
 
-    `first` gains each id that is billed, and `kept` each that is left unpaid.
+    `first` gains each id that is billed.
     """
     report, wallet, key, row = item.report, item.wallet, item.key, item.row
+    reserved, refusals = batch.reserved, batch.refusals
     request = "turn" if report.units is None else "event"
     if earlier := first.get(key):
         item.outcome = duplicate = earlier.duplicate(report)
@@ -180,23 +170,37 @@ def _decide(
         return None
 
     if not wallet.postpaid:
-        own = promised.live(key)
+        own, kept = reserved.live(key), reserved.unpaid.get(key)
         usable = wallet.balance - wallet.held + (own.amount if own else 0)
-        if key in kept:
-            row = replace(kept[key], id=row.id, entry_id=row.id)
+        if kept and kept.card_id is None and kept.stored and kept.stored.row:
+            # It was left unpaid earlier in this batch, and that first report stands.
+            row = replace(kept.stored.row, id=row.id, entry_id=row.id)
         if row.charge > usable:
-            if key in promised.holds:
-                promised.keep_unpaid(wallet, key, row.charge, report)
-                kept[key] = row
-            refused = refusals.short(row.charge, usable, unpaid=key in promised.unpaid)
+            if key in reserved.holds:
+                # The wallet's count of refusals rises with this one, so it orders unpaid turns.
+                reserved.keep_unpaid(wallet, key, KeptTurn.of(row, report, wallet.refusals))
+            refused = short(batch.book.currency, row.charge, usable, unpaid=key in reserved.unpaid)
             item.outcome = refusals.note(wallet, report.event_id, request, refused)
             return None
         wallet.balance -= row.charge
 
-    if promised.holds or promised.unpaid:
-        promised.release(wallet, key)
-        promised.unpaid.pop(key, None)
+    if reserved.holds or reserved.unpaid:
+        reserved.release(wallet, key)
+        reserved.unpaid.pop(key, None)
     receipt = row.receipt(None if wallet.postpaid else wallet.balance)
     first[key] = FirstReport(receipt, row.provider, row.item, row.units)
     item.outcome = Billed(receipt)
     return row
+
+
+def rehearse(tx: Tx) -> None:
+    """The debit's own statements, for no rows. They take every table lock that a debit needs."""
+    sharding.route_to(tx, 0)
+    tx.plain.run("SET LOCAL lock_timeout = '1s'")
+    if tx.plain.value(
+        "SELECT pg_is_in_recovery() OR current_setting('transaction_read_only')::bool"
+    ):
+        raise Unavailable("the database is read-only")
+    nobody = {"tenants": "{0}", "rows": "[]", "count": 0}
+    for statement in (_GATE, _POST, "DELETE FROM holds WHERE tenant = 0 AND expires_at > now()"):
+        tx.plain.run(statement, nobody)

@@ -1,106 +1,96 @@
 """The guard: holds placed under the wallet lock, before the provider is called."""
 
-from collections.abc import Mapping, Sequence
-from datetime import datetime, timedelta
+from collections.abc import Sequence
+from datetime import timedelta
 
-from engine.core.database import Tx
-from engine.core.models.tenants import Tenant
-from engine.core.plain_sql import as_array
+from engine.core import sharding
 from engine.errors import Problem
-from engine.metering import charges, locking
-from engine.metering.budgets import Allowances
-from engine.metering.holds import Commitments, Hold, Key, by_event_id, key_params
-from engine.metering.locking import LockedWallet
-from engine.metering.refusals import Refusals
+from engine.metering import allowances, charges
+from engine.metering.batch import Batch
+from engine.metering.holds import HoldRow
+from engine.metering.keys import KEYS, by_tenant
+from engine.metering.refusals import short
 from engine.metering.requests import HoldRequest, Release
+from engine.metering.wallet_lock import LockedWallet
 from engine.outcomes import GuardOutcome, Held, Locked, Refused, Released, Taken
-from engine.pricing.book import Edition, PriceBook
 from engine.usage import tiers
 
+_THEIRS = f"tenant = {sharding.of('k.t')}"
 _OBSTACLES = f"""
-    SELECT 'billed', u.tenant, u.event_id FROM {by_event_id("usage_events", "tenant, event_id")} u
-    UNION ALL
-    SELECT 'overdue', tenant, '' FROM invoice_collections
-    WHERE tenant = ANY (%(tenants)s::int[]) AND overdue_from < %(now)s
-    UNION ALL
-    SELECT DISTINCT 'budgeted', tenant, '' FROM budgets WHERE tenant = ANY (%(tenants)s::int[])"""
+    SELECT found.what, k.t, found.event_id FROM {KEYS}, LATERAL (
+        SELECT 'billed', event_id FROM usage_events WHERE {_THEIRS} AND event_id = ANY (k.ids)
+        UNION ALL
+        (SELECT 'overdue', '' FROM invoice_collections
+         WHERE {_THEIRS} AND overdue_from < %(now)s LIMIT 1)
+        UNION ALL
+        (SELECT 'budgeted', '' FROM budgets WHERE {_THEIRS} LIMIT 1)
+    ) found (what, event_id)"""
 
 
-def guard(
-    tx: Tx,
-    prices: PriceBook,
-    tenants: Mapping[str, Tenant],
-    requests: Sequence[HoldRequest | Release],
-    now: datetime,
-    *,
-    wait: bool = True,
-) -> list[GuardOutcome | Locked]:
+def guard(batch: Batch, requests: Sequence[HoldRequest | Release]) -> list[GuardOutcome | Locked]:
     """Place or release each hold as if it came alone, in list order."""
-    locked, book = locking.lock(tx, prices, tenants.values(), wait=wait)
-    if book is None:
-        return [Locked()] * len(requests)
-    keys = {(locked[r.tenant].tenant, r.event_id) for r in requests if r.tenant in locked}
-    desk = _Desk(tx, book, list(locked.values()), keys, now)
+    if not requests:
+        return []
+    decisions = _Guard(batch, [r for r in requests if isinstance(r, HoldRequest)])
     outcomes: list[GuardOutcome | Locked] = []
     for request in requests:
-        wallet = locked.get(request.tenant)
+        wallet = batch.lock().get(request.tenant)
         if wallet is None:
             outcomes.append(Locked())
         elif isinstance(request, Release):
-            outcomes.append(desk.release(wallet, request))
+            outcomes.append(decisions.release(wallet, request))
         else:
-            outcomes.append(desk.hold(wallet, request))
-    desk.promised.save()
-    desk.refusals.save()
+            outcomes.append(decisions.hold(wallet, request))
     return outcomes
 
 
-class _Desk:
+class _Guard:
     """What one transaction knows while it decides holds."""
 
-    def __init__(
-        self, tx: Tx, book: Edition, locked: list[LockedWallet], keys: set[Key], now: datetime
-    ) -> None:
-        self._tx, self._book, self._now = tx, book, now
-        self.promised = Commitments(tx, locked, keys, now)
-        self.refusals = Refusals(tx, book.currency, now)
-        params = key_params(tx, keys) | {"tenants": as_array(w.tenant for w in locked), "now": now}
-        self._obstacles = set(tx.plain.tuples(_OBSTACLES, params, hot=True))
-        self._allowances = {
-            wallet.tenant: Allowances(tx, book.currency, wallet.tenant, wallet.zone, now)
-            for wallet in locked
-            if ("budgeted", wallet.tenant, "") in self._obstacles
-        }
+    def __init__(self, batch: Batch, asked: list[HoldRequest]) -> None:
+        self._batch, self._reserved = batch, batch.reserved
+        keys = by_tenant((batch.tenants[r.tenant].key, r.event_id) for r in asked)
+        self._obstacles = set(
+            batch.tx.plain.queue(_OBSTACLES, {"keys": keys, "now": batch.now}).rows
+        )
+        budgeted = [
+            (wallet, request.user)
+            for request in asked
+            if (wallet := batch.lock().get(request.tenant))
+            and ("budgeted", wallet.key, "") in self._obstacles
+        ]
+        self._allowances = allowances.load(batch.tx, budgeted, batch.now)
 
     def release(self, wallet: LockedWallet, request: Release) -> Released:
-        key = wallet.tenant, request.event_id
-        hold = self.promised.holds.get(key)
+        key = wallet.key, request.event_id
+        hold = self._reserved.holds.get(key)
         if hold is None or request.attempt not in (None, hold.attempt):
             return Released(False)
-        if self.promised.live(key) and wallet.tenant in self._allowances:
-            self._allowances[wallet.tenant].count(hold.end_user, -hold.amount)
-        return Released(self.promised.release(wallet, key))
+        if self._reserved.live(key) and wallet.key in self._allowances:
+            self._allowances[wallet.key].count(hold.end_user, -hold.amount)
+        return Released(self._reserved.release(wallet, key))
 
     def hold(self, wallet: LockedWallet, request: HoldRequest) -> Held | Taken | Refused:
-        key = wallet.tenant, request.event_id
+        batch, key = self._batch, (wallet.key, request.event_id)
         if ("billed", *key) in self._obstacles:
             return Taken("billed")
-        if live := self.promised.live(key):
+        if live := self._reserved.live(key):
             replay = request.attempt is not None and request.attempt == live.attempt
-            return self._held(wallet, live) if replay else Taken("held")
+            return _held(wallet, live) if replay else Taken("held")
 
-        expires_at = self._now + timedelta(seconds=request.ttl_seconds)
+        book, expires_at = batch.book, batch.now + timedelta(seconds=request.ttl_seconds)
         try:
-            amount = charges.worst_case(self._tx, self._book, request, self._now, expires_at)
+            card = book.cards[wallet.rate_card]
+            amount = charges.worst_case(batch.tx, book, card, request, batch.now, expires_at)
         except Problem as problem:
-            return self.refusals.note(wallet, request.event_id, "hold", Refused.because(problem))
+            return batch.refusals.note(wallet, request.event_id, "hold", Refused.because(problem))
         if refused := self._refusal(wallet, request.user, amount):
-            return self.refusals.note(wallet, request.event_id, "hold", refused)
+            return batch.refusals.note(wallet, request.event_id, "hold", refused)
 
-        hold = Hold(
+        hold = HoldRow(
             *key,
             amount,
-            self._now,
+            batch.now,
             expires_at,
             request.provider,
             request.model,
@@ -110,28 +100,27 @@ class _Desk:
             request.user,
             request.attempt,
         )
-        self.promised.place(wallet, hold)
-        if wallet.tenant in self._allowances:
-            self._allowances[wallet.tenant].count(request.user, amount)
-        return self._held(wallet, hold)
+        self._reserved.place(wallet, hold)
+        if wallet.key in self._allowances:
+            self._allowances[wallet.key].count(request.user, amount)
+        return _held(wallet, hold)
 
     def _refusal(self, wallet: LockedWallet, user: str | None, amount: int) -> Refused | None:
         available = None if wallet.postpaid else wallet.available
         if wallet.suspended:
             return Refused("suspended", "the tenant is suspended", None, amount, available)
-        if ("overdue", wallet.tenant, "") in self._obstacles:
-            return Refused(
-                "suspended", "the tenant has an overdue invoice", None, amount, available
-            )
-        if wallet.tenant in self.promised.owing:
+        if ("overdue", wallet.key, "") in self._obstacles:
+            detail = "the tenant has an overdue invoice"
+            return Refused("suspended", detail, None, amount, available)
+        if wallet.key in self._reserved.owing:
             detail = "earlier turns are unpaid; they are collected after a top-up"
             return Refused("unpaid_turns", detail, None, amount, available)
         if available is not None and amount > available:
-            return self.refusals.short(amount, available)
-        if wallet.tenant in self._allowances:
-            return self._allowances[wallet.tenant].refusal(user, amount)
+            return short(self._batch.book.currency, amount, available)
+        if wallet.key in self._allowances:
+            return self._allowances[wallet.key].refusal(self._batch.book.currency, user, amount)
         return None
 
-    @staticmethod
-    def _held(wallet: LockedWallet, hold: Hold) -> Held:
-        return Held(hold.amount, None if wallet.postpaid else wallet.available, hold.expires_at)
+
+def _held(wallet: LockedWallet, hold: HoldRow) -> Held:
+    return Held(hold.amount, None if wallet.postpaid else wallet.available, hold.expires_at)

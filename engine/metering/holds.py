@@ -1,23 +1,20 @@
 """What locked wallets have already promised: holds, and turns that await payment."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from datetime import datetime
-from typing import Any
 
-import msgspec
-from msgspec import Struct
-
+from engine.core import sharding
 from engine.core.database import Tx
-from engine.core.plain_sql import M, Model, as_array, as_json, columns
+from engine.core.plain_sql import Row, as_json, columns
+from engine.metering import unpaid
 from engine.metering.charges import HeldFor
-from engine.metering.locking import LockedWallet
-from engine.metering.requests import Report
+from engine.metering.keys import KEYS, Key, by_tenant
+from engine.metering.unpaid import KeptTurn
+from engine.metering.wallet_lock import LockedWallet
 from engine.money import Nanos
 
-Key = tuple[int, str]
 
-
-class Hold(Model, gc=False):
+class HoldRow(Row, gc=False):
     table = "holds"
     tenant: int
     event_id: str
@@ -38,93 +35,60 @@ class Hold(Model, gc=False):
         )
 
 
-class KeptReport(Struct):
-    """An unpaid turn's first report, with the terms of the hold that it had."""
-
-    report: Report
-    hold: HeldFor
-    # Release 0.1.0 wrote no version.
-    version: int = 1
-
-
-class UnpaidTurn(Model):
-    table = "unpaid_turns"
-    tenant: int
-    event_id: str
-    charge: Nanos
-    place: int
-    reported_at: datetime
-    report: str
-
-    def kept(self) -> KeptReport:
-        kept = msgspec.json.decode(self.report, type=KeptReport)
-        kept.hold.literal_names = kept.version == 1
-        return kept
-
-
-def by_event_id(table: str, select: str) -> str:
-    """SQL for the rows of `table` that match `key_params`, each found by its key."""
-    return f"""
-        json_to_recordset(%(keys)s::json) AS k (t int, e text), LATERAL (
-            SELECT {select} FROM {table}
-            WHERE tenant = coalesce(%(route)s::int, k.t) AND event_id = k.e LIMIT 1)"""
+_THEIRS = f"tenant = {sharding.of('k.t')}"
+# A statement of its own, because the one that waited for the lock saw the holds from before it.
+# Each OFFSET 0 has its subquery worked out once for a tenant, and found by its own index.
+_READ = f"""
+    SELECT k.t, k.held, k.owing, {columns(HoldRow, "h")} FROM (
+        SELECT t, ids,
+            (SELECT sum(amount)::bigint FROM holds WHERE {_THEIRS} AND expires_at > %(now)s) AS held,
+            (SELECT true FROM unpaid_turns WHERE {_THEIRS} LIMIT 1) AS owing
+        FROM {KEYS} OFFSET 0) k
+    LEFT JOIN LATERAL (
+        SELECT * FROM holds WHERE {_THEIRS} AND event_id = ANY (k.ids) OFFSET 0) h ON true
+    WHERE k.held > 0 OR k.owing OR h.amount > 0"""
+_DELETE = f"""
+    DELETE FROM holds WHERE tenant = {sharding.of("tenant")} AND ctid = ANY (ARRAY(
+        SELECT h.ctid FROM {KEYS}, LATERAL (
+            SELECT ctid FROM holds WHERE {_THEIRS} AND event_id = ANY (k.ids) OFFSET 0) h))"""
+# The wallet's lock rules out a conflict, so one is made to fail. The clause is there because a
+# sharded table would otherwise be written with COPY, which row security forbids.
+_INSERT = f"""
+    INSERT INTO holds ({columns(HoldRow)})
+    SELECT {columns(HoldRow)} FROM json_populate_recordset(NULL::holds, %s::json)
+    ON CONFLICT (event_id, tenant) DO UPDATE SET amount = NULL"""
 
 
-class _Key(Struct, gc=False):
-    t: int
-    e: str
-
-
-def key_params(tx: Tx, keys: Iterable[Key]) -> dict[str, object]:
-    listed = [_Key(*key) for key in keys]
-    return {"keys": as_json(listed), "route": tx.plain.route(listed[0].t)}
-
-
-# A second statement, because the one that waited for the lock saw the holds from before it.
-_TOTALS = """
-    SELECT * FROM (
-        SELECT t,
-            (SELECT sum(amount) FROM holds
-             WHERE tenant = coalesce(%(route)s::int, t) AND expires_at > %(now)s) AS held,
-            (SELECT true FROM holds
-             WHERE tenant = coalesce(%(route)s::int, t) AND expires_at <= %(now)s LIMIT 1) AS expired,
-            (SELECT true FROM unpaid_turns
-             WHERE tenant = coalesce(%(route)s::int, t) LIMIT 1) AS unpaid
-        FROM unnest(%(tenants)s::int[]) t OFFSET 0) promised
-    WHERE held > 0 OR expired OR unpaid"""
-_HOLDS = f"SELECT h.* FROM {by_event_id('holds', columns(Hold))} h"
-_UNPAID = f"SELECT u.* FROM {by_event_id('unpaid_turns', columns(UnpaidTurn))} u"
-
-
-class Commitments:
+class Reservations:
     """Read after the lock, changed in memory as items are decided, and written back by `save`."""
 
-    def __init__(
-        self, tx: Tx, wallets: Iterable[LockedWallet], keys: set[Key], now: datetime
-    ) -> None:
-        self._tx, self._now = tx, now
-        by_key = {wallet.tenant: wallet for wallet in wallets}
+    def __init__(self, tx: Tx, keys: Iterable[Key], now: datetime) -> None:
+        self._tx, self._keys, self._now = tx, list(keys), now
+        self._reading = tx.plain.queue(_READ, {"keys": by_tenant(self._keys), "now": now})
+        self.holds: dict[Key, HoldRow] = {}
+        self.unpaid: dict[Key, KeptTurn] = {}
         self.owing: set[int] = set()
-        holding = set()
-        params = {"tenants": as_array(by_key), "route": tx.plain.route(min(by_key)), "now": now}
-        for tenant, held, _, unpaid in tx.plain.tuples(_TOTALS, params, hot=True):
-            by_key[tenant].held = held or 0
-            holding.add(tenant)
-            if unpaid:
-                self.owing.add(tenant)
-        self.holds = {(r[0], r[1]): Hold(*r) for r in self._read(_HOLDS, keys, holding)}
-        self.unpaid = {(r[0], r[1]): UnpaidTurn(*r) for r in self._read(_UNPAID, keys, self.owing)}
-        self._stored_holds, self._stored_unpaid = dict(self.holds), dict(self.unpaid)
+        self._stored: dict[Key, HoldRow] = {}
+        self._newly_unpaid: list[Key] = []
 
-    def _read(self, sql: str, keys: set[Key], tenants: set[int]) -> list[Any]:
-        wanted = [key for key in keys if key[0] in tenants] if tenants else []
-        return self._tx.plain.tuples(sql, key_params(self._tx, wanted), hot=True) if wanted else []
+    def load(self, wallets: Iterable[LockedWallet]) -> None:
+        by_key = {wallet.key: wallet for wallet in wallets}
+        for tenant_key, held, owing, *hold in self._reading.rows:
+            if wallet := by_key.get(tenant_key):
+                wallet.held = held or 0
+                if owing:
+                    self.owing.add(tenant_key)
+                if hold[0] is not None:
+                    self.holds[tenant_key, hold[1]] = HoldRow(*hold)
+        self._stored = dict(self.holds)
+        if self.owing:
+            self.unpaid = unpaid.look_up(self._tx, (k for k in self._keys if k[0] in self.owing))
 
-    def live(self, key: Key) -> Hold | None:
+    def live(self, key: Key) -> HoldRow | None:
         hold = self.holds.get(key)
         return hold if hold is not None and hold.expires_at > self._now else None
 
-    def place(self, wallet: LockedWallet, hold: Hold) -> None:
+    def place(self, wallet: LockedWallet, hold: HoldRow) -> None:
         self.holds[hold.tenant, hold.event_id] = hold
         wallet.held += hold.amount
 
@@ -133,34 +97,20 @@ class Commitments:
             wallet.held -= live.amount
         return self.holds.pop(key, None) is not None
 
-    def keep_unpaid(self, wallet: LockedWallet, key: Key, charge: Nanos, report: Report) -> None:
-        """The provider has been paid, so the report outlives its hold."""
-        kept = as_json(KeptReport(report, self.holds[key].terms(), version=2))
-        # The wallet's count of refusals rises with this one, so it orders unpaid turns.
-        self.unpaid[key] = UnpaidTurn(*key, charge, wallet.refusals, self._now, kept)
+    def keep_unpaid(self, wallet: LockedWallet, key: Key, turn: KeptTurn) -> None:
+        """The provider has been paid, so the turn outlives its hold."""
+        if key not in self.unpaid:
+            self.unpaid[key] = turn
+            self._newly_unpaid.append(key)
         self.release(wallet, key)
 
     def save(self) -> None:
-        self._write(Hold, self._stored_holds, self.holds)
-        self._write(UnpaidTurn, self._stored_unpaid, self.unpaid)
-
-    def _write(self, model: type[M], before: Mapping[Key, M], after: Mapping[Key, M]) -> None:
-        table, names = model.table, columns(model)
-        if gone := [key for key, row in before.items() if after.get(key) is not row]:
-            self._tx.plain.run(
-                f"""DELETE FROM {table} WHERE tenant = coalesce(%(route)s::int, tenant)
-                    AND ctid = ANY (ARRAY(SELECT ctid FROM {by_event_id(table, "ctid")} found))""",
-                key_params(self._tx, gone),
-                hot=True,
-            )
-        if new := [row for key, row in after.items() if before.get(key) is not row]:
-            # Without ON CONFLICT, Citus would use COPY, which row security forbids.
-            inserted = self._tx.plain.run(
-                f"""INSERT INTO {table} ({names})
-                    SELECT {names} FROM json_populate_recordset(NULL::{table}, %s::json)
-                    ON CONFLICT DO NOTHING""",
-                [as_json(new)],
-                hot=True,
-            )
-            if inserted != len(new):
-                raise RuntimeError(f"{table} changed while its wallets were locked")
+        """The rows of unpaid turns that were billed go by themselves, in `post_usage`."""
+        plain, before, after = self._tx.plain, self._stored, self.holds
+        if gone := [key for key, hold in before.items() if after.get(key) is not hold]:
+            plain.queue(_DELETE, {"keys": by_tenant(gone)})
+        if new := [hold for key, hold in after.items() if before.get(key) is not hold]:
+            plain.queue(_INSERT, [as_json(new)])
+        for key in self._newly_unpaid:
+            if key in self.unpaid:
+                unpaid.store(self._tx, key, self.unpaid[key])

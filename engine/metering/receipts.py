@@ -2,9 +2,9 @@
 
 from msgspec import Struct
 
-from engine.core import ids
+from engine.core import ids, sharding
 from engine.core.database import Tx
-from engine.metering.holds import Key, by_event_id, key_params
+from engine.metering.keys import KEYS, Key, by_tenant
 from engine.metering.requests import Report
 from engine.outcomes import Duplicate, Receipt
 from engine.usage.providers import canonical
@@ -13,8 +13,10 @@ _COLUMNS = """tenant, event_id, id, charge, estimated, provider, item, units,
               input, cache_read, cache_write, output"""
 _LOOK_UP = f"""
     SELECT u.*, (SELECT balance_after FROM ledger_entries
-                 WHERE tenant = coalesce(%(route)s::int, u.tenant) AND id = u.id)
-    FROM {by_event_id("usage_events", _COLUMNS)} u"""
+                 WHERE tenant = {sharding.of("u.tenant")} AND id = u.id)
+    FROM {KEYS}, LATERAL (
+        SELECT {_COLUMNS} FROM usage_events
+        WHERE tenant = {sharding.of("k.t")} AND event_id = ANY (k.ids) OFFSET 0) u"""
 
 
 class FirstReport(Struct, gc=False):
@@ -39,7 +41,7 @@ class FirstReport(Struct, gc=False):
 
 def look_up(tx: Tx, keys: set[Key]) -> dict[Key, FirstReport]:
     found = {}
-    for row in tx.plain.tuples(_LOOK_UP, key_params(tx, keys), hot=True) if keys else ():
+    for row in tx.plain.tuples(_LOOK_UP, {"keys": by_tenant(keys)}, hot=True) if keys else ():
         tenant, event_id, number, charge, estimated, provider, item, units = row[:8]
         balance = row[12]
         receipt = Receipt(

@@ -2,16 +2,17 @@
 
 from datetime import datetime
 
+from engine.core import sharding
 from engine.core.database import Tx
-from engine.core.plain_sql import Model, as_json, columns
-from engine.metering.locking import LockedWallet
+from engine.core.plain_sql import Row, as_json, columns
+from engine.metering.wallet_lock import LockedWallet
 from engine.money import Currency, Nanos
 from engine.outcomes import Refused
 
 KEPT_PER_TENANT = 500
 
 
-class Refusal(Model, gc=False):
+class _RefusalRow(Row, gc=False):
     table = "refusals"
     tenant: int
     slot: int
@@ -24,47 +25,49 @@ class Refusal(Model, gc=False):
 
 
 _WRITE = f"""
-    INSERT INTO refusals ({columns(Refusal)})
-    SELECT {columns(Refusal)} FROM json_populate_recordset(NULL::refusals, %s::json)
+    INSERT INTO refusals ({columns(_RefusalRow)})
+    SELECT {columns(_RefusalRow)} FROM json_populate_recordset(NULL::refusals, %s::json)
     ON CONFLICT (tenant, slot) DO UPDATE SET
         n = excluded.n, refused_at = excluded.refused_at, event_id = excluded.event_id,
         request = excluded.request, code = excluded.code, detail = excluded.detail"""
+_COUNT = f"""
+    UPDATE wallets SET refusals = n FROM json_to_recordset(%(counts)s::json) AS c (t int, n bigint)
+    WHERE tenant = {sharding.of("t")}"""
+
+
+def short(
+    currency: Currency, required: Nanos, available: Nanos, *, unpaid: bool | None = None
+) -> Refused:
+    """`unpaid` is None for a hold. For a turn, it says whether the turn is kept."""
+    say = currency.say
+    detail = f"{say(required)} is needed and {say(available)} is available"
+    if unpaid is None:
+        detail = f"the call needs up to {say(required)}; {say(available)} is available"
+    if unpaid:
+        detail += "; the turn is kept and will be collected after a top-up"
+    return Refused("insufficient_balance", detail, None, required, available, bool(unpaid))
 
 
 class Refusals:
     """The refusals of one transaction, which holds the wallets' locks."""
 
-    def __init__(self, tx: Tx, currency: Currency, now: datetime) -> None:
-        self._tx, self._currency, self._now = tx, currency, now
-        self._slots: dict[tuple[int, int], Refusal] = {}
+    def __init__(self, tx: Tx, now: datetime) -> None:
+        self._tx, self._now = tx, now
+        self._slots: dict[tuple[int, int], _RefusalRow] = {}
         self._wallets: dict[int, LockedWallet] = {}
-
-    def short(self, required: Nanos, available: Nanos, *, unpaid: bool | None = None) -> Refused:
-        """`unpaid` is None for a hold. For a turn, it says whether the turn is kept."""
-        say = self._currency.say
-        detail = f"{say(required)} is needed and {say(available)} is available"
-        if unpaid is None:
-            detail = f"the call needs up to {say(required)}; {say(available)} is available"
-        if unpaid:
-            detail += "; the turn is kept and will be collected after a top-up"
-        return Refused("insufficient_balance", detail, None, required, available, bool(unpaid))
 
     def note(self, wallet: LockedWallet, event_id: str, request: str, refused: Refused) -> Refused:
         wallet.refusals += 1
-        key = wallet.tenant, wallet.refusals % KEPT_PER_TENANT
-        self._slots[key] = Refusal(
+        key = wallet.key, wallet.refusals % KEPT_PER_TENANT
+        self._slots[key] = _RefusalRow(
             *key, wallet.refusals, self._now, event_id, request, refused.code, refused.detail
         )
-        self._wallets[wallet.tenant] = wallet
+        self._wallets[wallet.key] = wallet
         return refused
 
     def save(self) -> None:
         if not self._slots:
             return
-        self._tx.plain.run(_WRITE, [as_json(list(self._slots.values()))], hot=True)
-        for tenant, wallet in self._wallets.items():
-            self._tx.plain.run(
-                "UPDATE wallets SET refusals = %s::bigint WHERE tenant = %s::int",
-                [wallet.refusals, tenant],
-                hot=True,
-            )
+        self._tx.plain.queue(_WRITE, [as_json(list(self._slots.values()))])
+        counts = [{"t": key, "n": wallet.refusals} for key, wallet in self._wallets.items()]
+        self._tx.plain.queue(_COUNT, {"counts": as_json(counts)})

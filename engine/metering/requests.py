@@ -1,7 +1,7 @@
 """What apps send. These types validate requests and generate the API reference."""
 
 from datetime import UTC, datetime, timedelta
-from typing import Annotated
+from typing import Annotated, TypeAlias
 
 import msgspec
 from msgspec import Meta, Raw, Struct
@@ -124,6 +124,9 @@ class Report(Struct, gc=False):
     uncharged: tuple[str, ...] = ()
     # Why its usage cannot be read. The debit refuses it, and so support can see that it came.
     unreadable: str | None = None
+
+
+Item: TypeAlias = Report | HoldRequest | Release
 
 
 def _tags(tags: tuple[str, ...] | None) -> tuple[str, ...] | None:

@@ -55,7 +55,7 @@ def record(tx: Tx, billed: Sequence[tuple[int, Report]], now: datetime) -> None:
                 key = tenant, provider, name
                 turns = seen[key].turns + 1 if key in seen else 1
                 seen[key] = _Seen(*key, turns, now, report.event_id)
-    tx.plain.run(_COUNT, [as_json(list(seen.values()))], hot=True)
+    tx.plain.queue(_COUNT, [as_json(list(seen.values()))])
 
 
 @dataclass(frozen=True, slots=True)

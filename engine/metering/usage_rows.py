@@ -4,13 +4,13 @@ from datetime import date, datetime
 from decimal import Decimal
 
 from engine.core import ids
-from engine.core.plain_sql import Model
+from engine.core.plain_sql import Row
 from engine.money import Nanos
 from engine.outcomes import Receipt
 from engine.pricing.cost import Extra
 
 
-class NewUsage(Model, omit_defaults=True, gc=False):
+class NewUsage(Row, omit_defaults=True, gc=False):
     """The columns that the debit writes. `item` is the model or the meter."""
 
     table = "usage_events"
@@ -36,6 +36,8 @@ class NewUsage(Model, omit_defaults=True, gc=False):
     cap: Nanos | None = None
     prompt_bytes: int | None = None
     completion_bytes: int | None = None
+    price_id: int | None = None
+    reported_at: datetime | None = None
     meter_id: int | None = None
     units: int | None = None
     unit_price: Decimal | None = None
@@ -64,9 +66,3 @@ class NewUsage(Model, omit_defaults=True, gc=False):
         return Receipt(
             self.public_id, self.public_entry_id, self.charge, balance, self.estimated, self.tokens
         )
-
-
-class Usage(NewUsage, gc=False):
-    """A stored row."""
-
-    recorded_at: datetime = datetime.min  # noqa: DTZ901

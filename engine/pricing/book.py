@@ -12,14 +12,13 @@ from engine.core.database import Tx
 from engine.core.models.price_withdrawals import PriceWithdrawal
 from engine.core.models.prices import (
     ExchangeRate,
-    Markup,
     Meter,
     Price,
     PriceBookVersion,
     PriceRates,
 )
 from engine.errors import UnknownMeter, UnknownModel
-from engine.pricing import names, rates
+from engine.pricing import names, rate_cards, rates
 from engine.pricing.versions import History, ModelPrices, SameAs, Version, in_force
 from engine.usage import providers
 
@@ -71,9 +70,7 @@ class Edition:
     def __init__(self, tx: Tx, version: int) -> None:
         self.version = version
         self.currency = deployment.load(tx).currency
-        pin = tx.scalars(select(Markup).order_by(Markup.pinned_at.desc()).limit(1)).one()
-        self.markup, self.minimum = pin.markup, pin.minimum
-        self.markup_ratio = self.markup.as_integer_ratio()
+        self.cards = rate_cards.in_force(tx)
         withdrawals = select(PriceWithdrawal.withdrawn_from, PriceWithdrawal.id)
         self.withdrawn = {(table, number) for table, number in tx.execute(withdrawals)}
         self.exchange_rates = [
@@ -122,6 +119,9 @@ class Edition:
                 self._models, self._hints = {}, {}
             found = self._models[provider, model] = self._match(tx, (provider, model.lower()), ())
             return found
+
+    def version_of(self, its_rates: rates.Rates) -> Version:
+        return self._versions[its_rates.price_id]
 
     def canonical(self, tx: Tx, provider: str, model: str, at: datetime) -> Name:
         """The one provider and model that a stored name stands for, so that reports can join

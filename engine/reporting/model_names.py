@@ -23,11 +23,12 @@ from engine.reporting.filters import Filter
 
 @dataclass(frozen=True, slots=True)
 class ModelNames:
-    """`canonical` has each model and meter that a tenant has used, by how its rows spell it."""
+    """`canonical` has each model and meter that a tenant has used, by how its rows spell it, and
+    `providers` the latest provider of each model."""
 
     book: Edition
     canonical: dict[str, str]
-    providers: list[str]
+    providers: dict[str, str]
 
     def __getitem__(self, item: str) -> str:
         return self.canonical.get(item, item)
@@ -53,7 +54,10 @@ class ModelNames:
         if asked in known:
             return asked
         meant = [name for item, name in self.canonical.items() if item.lower() == asked]
-        meant += [self.book.canonical(tx, each, asked, utcnow())[1] for each in self.providers]
+        meant += [
+            self.book.canonical(tx, each, asked, utcnow())[1]
+            for each in sorted(set(self.providers.values()))
+        ]
         return next((name for name in meant if name in known), asked)
 
 
@@ -74,7 +78,15 @@ def of_tenant(tx: Tx, book: Edition, tenant: Tenant) -> ModelNames:
         meant = {book.canonical(tx, provider, item, at)[1] for at in ends} if provider else {item}
         # A deployment that has stood for two models is reported under its own name.
         canonical[item] = meant.pop() if len(meant) == 1 else item.lower()
-    return ModelNames(book, canonical, sorted({row[3] for row in used if row[3]}))
+    return ModelNames(book, canonical, {row[0]: row[3] for row in used if row[3]})
+
+
+def used(tx: Tx, book: Edition, tenant: Tenant) -> list[tuple[str, str]]:
+    """A provider and a name for each model that the tenant has used, in order of name."""
+    names, found = of_tenant(tx, book, tenant), {}
+    for item, provider in sorted(names.providers.items(), reverse=True):
+        found[book.canonical(tx, provider, item, utcnow())] = provider, item
+    return sorted(found.values(), key=lambda name: name[::-1])
 
 
 def across_tenants(tx: Tx, book: Edition, items: Iterable[str]) -> dict[str, str]:

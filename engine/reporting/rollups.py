@@ -4,8 +4,10 @@ Each tenant has a mark. Rows numbered up to it are in the rollups, and readers a
 it in the same statement, so totals are exact however far the worker lags.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from engine.core import sharding
 from engine.core.database import Tx
 from engine.core.plain_sql import as_array, as_json
 
@@ -44,7 +46,7 @@ SPANNED = f"""
     SELECT s.tenant, u.*
     FROM json_to_recordset(%(spans)s::json) AS s (tenant int, after bigint, upto bigint), LATERAL (
         SELECT {_USED} FROM usage_events
-        WHERE tenant = coalesce(%(route)s::int, s.tenant) AND id > s.after AND id <= s.upto
+        WHERE tenant = {sharding.of("s.tenant")} AND id > s.after AND id <= s.upto
         ORDER BY id OFFSET 0) u"""
 
 MAX_ROWS_PER_FOLD = 50_000
@@ -58,11 +60,8 @@ class Span(NamedTuple):
     upto: int
 
 
-def span_params(tx: Tx, spans: list[Span]) -> dict[str, object]:
-    return {
-        "spans": as_json([span._asdict() for span in spans]),
-        "route": tx.plain.route(spans[0].tenant),
-    }
+def span_params(spans: list[Span]) -> dict[str, object]:
+    return {"spans": as_json([span._asdict() for span in spans])}
 
 
 def rolled(facet: str) -> str:
@@ -86,8 +85,9 @@ def facts(facet: str) -> str:
 
 
 def users_in(tx: Tx, span: Span) -> set[str]:
+    sharding.route_to(tx, span.tenant)
     named = f"SELECT DISTINCT end_user FROM ({SPANNED}) spanned WHERE end_user IS NOT NULL"
-    return {user for (user,) in tx.plain.tuples(named, span_params(tx, [span]))}
+    return {user for (user,) in tx.plain.tuples(named, span_params([span]))}
 
 
 def pending(tx: Tx) -> list[Span]:
@@ -99,9 +99,8 @@ def pending(tx: Tx) -> list[Span]:
     return [Span(*row) for row in rows]
 
 
-def by_shard(tx: Tx, spans: list[Span]) -> list[list[Span]]:
-    by_tenant = {span.tenant: span for span in spans}
-    return [[by_tenant[key] for key in keys] for keys in tx.plain.shards(by_tenant)]
+def by_shard(tx: Tx, spans: list[Span]) -> Iterator[list[Span]]:
+    return sharding.each(tx, spans, lambda span: span.tenant)
 
 
 def summed() -> str:
@@ -127,7 +126,7 @@ def revenue(tx: Tx, spans: list[Span]) -> dict[RevenueKey, list[int]]:
             f"""SELECT tenant, {MONTH}, item, count(*), count(*) FILTER (WHERE estimated),
                        sum(charge), coalesce(sum(cost), 0)
                 FROM ({SPANNED}) spanned GROUP BY 1, 2, 3""",
-            span_params(tx, group),
+            span_params(group),
         ):
             for key in (("model", month, item), ("tenant", month, str(tenant))):
                 so_far = totals.get(key, (0, 0, 0, 0))
@@ -148,10 +147,10 @@ def fold(tx: Tx, spans: list[Span]) -> None:
     for group in by_shard(tx, spans):
         add_usage(tx, group)
         tx.plain.run(
-            """UPDATE rollup_marks m SET rolled_id = s.upto
+            f"""UPDATE rollup_marks m SET rolled_id = s.upto
                FROM json_to_recordset(%(spans)s::json) AS s (tenant int, upto bigint)
-               WHERE m.tenant = coalesce(%(route)s::int, s.tenant)""",
-            span_params(tx, group),
+               WHERE m.tenant = {sharding.of("s.tenant")}""",
+            span_params(group),
         )
     add_revenue(tx, revenue(tx, spans))
 
@@ -166,7 +165,7 @@ def add_usage(tx: Tx, spans: list[Span]) -> None:
         f"""INSERT INTO usage_rollups AS r (tenant, facet, {GRAIN}, count, charge) {summed()}
             ON CONFLICT (tenant, facet, {GRAIN})
             DO UPDATE SET count = r.count + excluded.count, charge = r.charge + excluded.charge""",
-        span_params(tx, spans),
+        span_params(spans),
     )
 
 

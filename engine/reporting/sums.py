@@ -230,7 +230,7 @@ def tenants_of_user(tx: Tx, user: str) -> list[int]:
         keys.update(
             tx.plain.column(
                 f"SELECT DISTINCT tenant FROM ({rollups.SPANNED}) s WHERE end_user = %(user)s",
-                rollups.span_params(tx, spans) | {"user": user},
+                rollups.span_params(spans) | {"user": user},
             )
         )
     return sorted(keys)

@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Iterator
 
-from sqlalchemy import BigInteger, exists, func, select
+from sqlalchemy import BigInteger, case, exists, func, select
 
 from engine.core.database import Tx
 from engine.core.models.books import Entry
 from engine.core.models.guard import UnpaidTurn
-from engine.core.models.prices import Markup
+from engine.core.models.prices import RateCard
 from engine.core.models.tenants import Tenant, Wallet
 from engine.money import Currency, format_amount
 from engine.tenants import alerts
@@ -26,7 +26,9 @@ def watch(tx: Tx, currency: Currency, tenant_keys: Collection[int]) -> None:
 
 
 def _crossings(tx: Tx, currency: Currency, tenant_keys: Collection[int]) -> Iterator[Raised]:
-    minimum = tx.scalars(select(Markup.minimum).order_by(Markup.pinned_at.desc()).limit(1)).one()
+    latest = RateCard.id.in_(select(func.max(RateCard.id)).group_by(RateCard.name))
+    minimums = dict(tx.execute(select(RateCard.name, RateCard.minimum).where(latest)).all())
+    minimum = case(minimums, value=Wallet.rate_card, else_=1)
     last_topup = (
         select(Entry.amount).where(_CREDITS, Entry.kind == "topup").order_by(Entry.id.desc())
     )
@@ -42,6 +44,7 @@ def _crossings(tx: Tx, currency: Currency, tenant_keys: Collection[int]) -> Iter
             Wallet.balance,
             threshold,
             owing,
+            Wallet.balance < minimum,
             last_credit.scalar_subquery(),
             last_credit.where(Entry.balance_after >= threshold).scalar_subquery(),
         )
@@ -49,9 +52,9 @@ def _crossings(tx: Tx, currency: Currency, tenant_keys: Collection[int]) -> Iter
         .where(Wallet.tenant_key.in_(tenant_keys), ~Wallet.postpaid, Wallet.last_seq > 0)
         .where((Wallet.balance < func.greatest(threshold, minimum)) | owing)
     )
-    for key, balance, low, owes, credit, credit_above_low in found.all():
+    for key, balance, low, owes, spent, credit, credit_above_low in found.all():
         data: dict[str, object] = {"balance": format_amount(balance)}
-        if owes or balance < minimum:
+        if owes or spent:
             purpose = "a turn that is still unpaid" if owes else "any new work"
             message = f"The wallet holds {currency.say(balance)}, too little for {purpose}."
             yield Raised(key, alerts.EMPTY, str(credit), f"{message} Top up to carry on.", data)

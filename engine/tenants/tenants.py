@@ -23,21 +23,6 @@ _NOT_IN_ADDRESS = r"\s\x00-\x1f\x7f@<>(),;:\\\"\[\]"
 _EMAIL = re.compile(rf"[^{_NOT_IN_ADDRESS}]{{1,64}}@[^{_NOT_IN_ADDRESS}]{{1,189}}")
 
 
-class TenantCache:
-    """Remembers tenants for the debit, which reads only what never changes: key, id and zone."""
-
-    def __init__(self) -> None:
-        self._known: dict[str, Tenant] = {}
-
-    def look_up(self, tx: Tx, ids: Iterable[str]) -> dict[str, Tenant]:
-        wanted = set(ids)
-        if missing := [name for name in wanted if name not in self._known]:
-            for tenant in tx.scalars(select(Tenant).where(Tenant.id.in_(missing))):
-                tx.expunge(tenant)
-                self._known[tenant.id] = tenant
-        return {name: self._known[name] for name in wanted if name in self._known}
-
-
 def no_such_tenant() -> NotFound:
     return NotFound("there is no such tenant", "tenant")
 

@@ -28,6 +28,7 @@ class Standing:
     unpaid: Nanos
     unbilled: Nanos
     last_id: int
+    rate_card: str
 
     @property
     def available(self) -> Nanos:
@@ -52,5 +53,6 @@ def standing(tx: Tx, tenant_key: int, now: datetime) -> Standing:
         unpaid.scalar_subquery(),
         Wallet.accrued - invoiced.scalar_subquery(),
         Wallet.last_id,
+        Wallet.rate_card,
     )
     return Standing(*tx.execute(figures.where(Wallet.tenant_key == tenant_key)).one())

@@ -15,12 +15,13 @@ import msgspec
 from msgspec import Raw
 
 from engine import errors
-from engine.billing import Item, Parser
+from engine.billing import Parser
 from engine.core.validation import decode
 from engine.metering.committer import PATIENCE_SECONDS, Committer, Submission
 from engine.metering.requests import (
     Event,
     HoldRequest,
+    Item,
     Release,
     Turn,
     parse_event,

@@ -7,9 +7,9 @@ from flask import request, url_for
 from msgspec import UNSET
 from msgspec.structs import replace
 
+from engine.core.models.guard import Budget
 from engine.core.validation import check_name
 from engine.errors import Invalid
-from engine.metering import budgets
 from engine.money import parse_amount
 from engine.payments.purchases import Purchase
 from portal.accounts import links
@@ -35,7 +35,13 @@ def create_tenant(call: Call, new: schemas.NewTenant) -> tuple[int, Any]:
         payments.check_customer_of_new_tenant(call.actor, new.id, new.stripe_customer)
     postpaid = new.billing == "postpaid"
     tenant, created = tenants.create(
-        call.actor, new.id, new.name, postpaid=postpaid, timezone=new.timezone, email=new.email
+        call.actor,
+        new.id,
+        new.name,
+        postpaid=postpaid,
+        timezone=new.timezone,
+        email=new.email,
+        rate_card=new.rate_card,
     )
     if new.stripe_customer is not None:
         payments.adopt_customer(call.actor, tenant, new.stripe_customer)
@@ -51,7 +57,7 @@ def create_tenant(call: Call, new: schemas.NewTenant) -> tuple[int, Any]:
     whole_deployment=True,
 )
 def change_tenant(call: Call, change: schemas.TenantChange) -> tuple[int, Any]:
-    """Rename, suspend, move between prepaid and postpaid, or adopt a Stripe customer."""
+    """Change a tenant's details, billing, rate card, suspension or Stripe customer."""
     tenant = call.tenant()
     if change.stripe_customer is not UNSET:
         payments.check_customer(call.actor, tenant, change.stripe_customer)
@@ -62,6 +68,7 @@ def change_tenant(call: Call, change: schemas.TenantChange) -> tuple[int, Any]:
         email=change.email,
         postpaid=UNSET if change.billing is UNSET else change.billing == "postpaid",
         suspended=change.suspended,
+        rate_card=change.rate_card,
     )
     if change.stripe_customer is not UNSET:
         payments.adopt_customer(call.actor, tenant, change.stripe_customer)
@@ -143,7 +150,7 @@ def create_portal_link(call: Call, new: schemas.NewPortalLink) -> tuple[int, Any
 def set_budget(call: Call, new: schemas.NewBudget) -> tuple[int, Any]:
     """Set a cap that the tenant's owner cannot lift."""
     tenant, amount = call.tenant(), parse_amount(new.amount, "amount")
-    budget = budgets.Budget(tenant.key, "operator", new.period, new.user or "", amount)
+    budget = Budget(tenant.key, "operator", new.period, new.user or "", amount)
     limits.set_budget(call.actor, tenant, budget)
     return 201, read.budget_view(budget)
 

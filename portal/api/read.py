@@ -37,6 +37,7 @@ def tenant_views(tx: Tx, found: Sequence[Tenant]) -> list[schemas.Tenant]:
             tenant.email,
             wallet.suspended,
             customer,
+            wallet.rate_card,
         )
         for tenant, wallet, customer in business.with_billing(tx, found)
     ]

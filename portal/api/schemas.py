@@ -33,12 +33,16 @@ class Batch(Request, Generic[T]):
     items: Annotated[list[T], Meta(max_length=MAX_BATCH)]
 
 
+RateCard = Annotated[Name, Meta(description="A card that `turnledger pin` made, or `default`.")]
+
+
 class NewTenant(Request):
     id: Annotated[str, Meta(extra_json_schema={"pattern": ID_PATTERN}, description="Your own id.")]
     name: Name
     billing: Literal["prepaid", "postpaid"] = "prepaid"
     timezone: Annotated[Name, Meta(description="An IANA name. It never changes.")] = "UTC"
     email: Annotated[Name | None, Meta(description="Where invoices and alerts go.")] = None
+    rate_card: RateCard | None = None
     stripe_customer: StripeCustomer | None = None
 
 
@@ -47,6 +51,7 @@ class TenantChange(Request):
     billing: Literal["prepaid", "postpaid"] | UnsetType = UNSET
     email: Name | UnsetType | None = UNSET
     suspended: bool | UnsetType = UNSET
+    rate_card: RateCard | UnsetType = UNSET
     stripe_customer: StripeCustomer | UnsetType = UNSET
 
 
@@ -248,6 +253,7 @@ class Tenant(Struct):
     email: str | None
     suspended: bool
     stripe_customer: str | None
+    rate_card: str
 
 
 class Wallet(Struct):

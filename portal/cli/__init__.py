@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from engine.errors import Problem
-from portal.cli import access, books, database, doctor, imports, prices, running
+from portal.cli import access, books, database, doctor, imports, pins, prices, running
 
 
 class _Program(click.Group):
@@ -15,9 +15,10 @@ class _Program(click.Group):
         except Problem as problem:
             raise click.ClickException(problem.detail) from None
         except OSError as error:
-            if error.filename is None:
+            if error.strerror is None or isinstance(error, BrokenPipeError):
                 raise
-            raise click.ClickException(f"{error.filename}: {error.strerror}") from None
+            place = f"{error.filename}: " if error.filename else ""
+            raise click.ClickException(place + error.strerror) from None
 
 
 @click.group(cls=_Program, context_settings={"help_option_names": ["-h", "--help"]})
@@ -26,6 +27,6 @@ def main() -> None:
     """A billing portal for metered LLM use. Settings are TURNLEDGER_* variables."""
 
 
-for module in (access, books, database, doctor, imports, prices, running):
+for module in (access, books, database, doctor, imports, pins, prices, running):
     for command in module.COMMANDS:
         main.add_command(command)

@@ -77,7 +77,7 @@ def close(period: str, tenant_id: str | None) -> None:
 
 @click.command()
 def reconcile() -> None:
-    """Compare rollups, invoices, wallets and Stripe with the books. Drift exits 1."""
+    """Compare rollups, invoices, wallets and Stripe with the books. Exit 0 means that all agree."""
     from engine.audit import verify
     from engine.audit.reconcile import reconcile
     from engine.core.periods import utcnow
@@ -95,8 +95,11 @@ def reconcile() -> None:
     click.echo(f"Holds never reported: {report.unreported_holds:,}, for up to {held}.")
     if report.rebuilt:
         click.echo("The rollups that drifted have been rebuilt.")
-    click.echo(f"Drifts: {len(report.drifts)}." if report.drifts else "No drift.")
-    sys.exit(1 if report.drifts else 0)
+    if report.unchecked:
+        click.echo(f"Stripe was not compared: {report.unchecked}")
+    if report.drifts or not report.unchecked:
+        click.echo(f"Drifts: {len(report.drifts)}." if report.drifts else "No drift.")
+    sys.exit(1 if report.drifts or report.unchecked else 0)
 
 
 COMMANDS = [verify, close, reconcile]

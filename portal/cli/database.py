@@ -24,10 +24,10 @@ def initialise(
     currency: str,
 ) -> dict[str, str]:
     """Returns the roles' passwords."""
-    from engine.admin import schema
+    from engine.admin import roles, schema
     from engine.money import parse_amount, parse_decimal
 
-    passwords = cluster.passwords() if cluster else schema.new_passwords()
+    passwords = cluster.passwords() if cluster else roles.new_passwords()
     schema.initialise(
         settings.url("owner"),
         passwords,
@@ -40,12 +40,13 @@ def initialise(
 
 
 def _print_urls(settings: "Settings", passwords: dict[str, str]) -> None:
-    from engine.admin import schema
-    from portal.settings import ROLES, url_variable
+    from engine.admin import roles
+    from engine.core.roles import ROLES
+    from portal.settings import url_variable
 
     click.echo("Give these to `serve`. They are shown only now.", err=True)
     for role in ROLES:
-        url = schema.role_url(settings.url("owner"), role, passwords[role])
+        url = roles.role_url(settings.url("owner"), role, passwords[role])
         click.echo(f"{url_variable(role)}='{url}'" if "&" in url else f"{url_variable(role)}={url}")
 
 
@@ -73,43 +74,12 @@ def init(payments: str, markup: str, minimum_charge: str, currency: str) -> None
 def migrate() -> None:
     """Bring the schema up to date. Several nodes may run this at once."""
     from engine.admin import schema
-    from engine.pricing import catalogue, changes
 
-    with session.database() as (settings, _), schema.as_owner(settings.url("owner")) as owner:
-        if (before := schema.revision(owner.tx)) is None:
-            schema.check_current(owner.tx)
-        owner.migrate()
-        if (after := schema.revision(owner.tx)) != before:
-            # A new release can price more of the catalogue. No rate that is in force changes.
-            changes.sync_catalogue(owner.tx, catalogue.entries(), apply=True, only_additions=True)
+    with session.owning() as tx:
+        before, after = schema.upgrade(tx)
     click.echo(
         "The schema is up to date." if before == after else f"Migrated from {before} to {after}."
     )
-
-
-@click.command()
-@click.option("--markup", help="By default, as it is.")
-@click.option("--minimum-charge", help="By default, as it is.")
-def pin(markup: str | None, minimum_charge: str | None) -> None:
-    """Pin a new markup or minimum charge. Earlier rows keep theirs."""
-    from engine.admin import schema
-    from engine.money import format_amount, parse_amount, parse_decimal
-    from portal.accounts import audit_log
-
-    with session.database() as (settings, _), schema.as_owner(settings.url("owner")) as owner:
-        schema.check_current(owner.tx)
-        [(factor, minimum)] = owner.tx.plain.tuples(
-            "SELECT markup, minimum FROM markups ORDER BY pinned_at DESC LIMIT 1"
-        )
-        factor = parse_decimal(markup.strip(), "--markup", 6) if markup else factor
-        minimum = (
-            parse_amount(minimum_charge.strip(), "--minimum-charge") if minimum_charge else minimum
-        )
-        terms = f"markup {factor}, minimum charge {format_amount(minimum)}"
-        if markup or minimum_charge:
-            owner.pin(factor, minimum)
-            audit_log.record(owner.tx, session.ACTOR, "markup pinned", None, terms)
-    click.echo(f"Pinned: {terms}.")
 
 
 @click.command()
@@ -127,11 +97,11 @@ def backup(file: Path) -> None:
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 def restore(file: Path) -> None:
     """Load a backup into an empty database."""
-    from engine.admin import schema
+    from engine.admin import roles
     from engine.admin.backup import restore
 
     with session.database(create=True) as (settings, cluster):
-        passwords = cluster.passwords() if cluster else schema.new_passwords()
+        passwords = cluster.passwords() if cluster else roles.new_passwords()
         with session.progress("Bytes loaded") as advance:
             restore(settings.url("owner"), passwords, file, advance)
         click.echo("Restored. Now run `turnledger verify` and `turnledger reconcile`.", err=True)
@@ -142,10 +112,12 @@ def restore(file: Path) -> None:
 @click.command()
 def distribute() -> None:
     """Shard tenant data across a Citus cluster, by tenant."""
+    from engine.admin import schema
     from engine.admin.citus import distribute
 
-    with session.database() as (settings, _):
-        done = distribute(settings.url("owner"))
+    with session.owning() as tx:
+        schema.check_current(tx)
+        done = distribute(tx)
     click.echo("Distributed. Restart `serve`." if done else "Already distributed.")
 
 
@@ -167,4 +139,4 @@ def db_stop() -> None:
             cluster.keep_running(False)
 
 
-COMMANDS = [init, migrate, pin, backup, restore, distribute, db_url, db_stop]
+COMMANDS = [init, migrate, backup, restore, distribute, db_url, db_stop]

@@ -26,12 +26,13 @@ def _serve(
     on_ready: Callable[["Runtime"], None],
 ) -> None:
     from engine.admin import schema
+    from engine.admin.owner import as_owner
     from portal.server import serve
 
     with session.database(settings, create=True) as (settings, cluster):
         if cluster is not None:
-            with schema.as_owner(settings.url("owner")) as owner:
-                empty = schema.revision(owner.tx) is None
+            with as_owner(settings.url("owner")) as tx:
+                empty = schema.revision(tx) is None
             if empty:
                 click.echo(f"Setting up a sandbox in {settings.home}", err=True)
                 initialise(settings, cluster, "sandbox", **DEFAULT_TERMS)

@@ -12,6 +12,7 @@ import click
 from engine.errors import Misconfigured
 
 if TYPE_CHECKING:
+    from engine.core.database import Tx
     from portal.actions.actor import Actor
     from portal.local.cluster import Cluster
     from portal.runtime import Runtime
@@ -40,6 +41,15 @@ def database(
         )
     with cluster.running():
         yield replace(settings, urls=cluster.urls()), cluster
+
+
+@contextmanager
+def owning() -> Iterator["Tx"]:
+    """A transaction as the schema owner."""
+    from engine.admin.owner import as_owner
+
+    with database() as (settings, _), as_owner(settings.url("owner")) as tx:
+        yield tx
 
 
 @contextmanager

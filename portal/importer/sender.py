@@ -16,7 +16,7 @@ from portal.importer.rows import Row
 
 # The server takes 4 MiB; proxies in front of it often take 1 MiB.
 _BATCH_BYTES = 1_000_000
-_TIMEOUT_SECONDS = (10, 60)
+_TIMEOUT = httpx2.Timeout(60, connect=10)
 _LONGEST_PAUSE_SECONDS = 5
 _TRIES_AFTER_ERROR = 4
 _PASSING = (408, 429, 500, 502, 503, 504)
@@ -95,7 +95,7 @@ class Sender:
         self._retry_seconds, self._say = retry_seconds, say
         self._stopping = threading.Event()
         headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
-        self._session = httpx2.Client(headers=headers, timeout=_TIMEOUT_SECONDS)
+        self._session = httpx2.Client(headers=headers, timeout=_TIMEOUT)
 
     def stop(self) -> None:
         """From any thread: send nothing after the request that is under way."""

@@ -49,6 +49,6 @@ class Message(Queued):
     body: Mapped[str]
     status: Mapped[str] = mapped_column(server_default="pending")
     attempt: Mapped[int] = mapped_column("attempts", server_default="0")
-    next_attempt_at: Mapped[Stamp]
+    next_attempt_at: Mapped[Stamp] = mapped_column(nullable=False)
     log: Mapped[list[dict[str, Any]]] = mapped_column(server_default="[]")
     created_at: Mapped[Stamp]

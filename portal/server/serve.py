@@ -146,7 +146,7 @@ def _check(runtime: Runtime, address: str) -> None:
         raise Misconfigured("set TURNLEDGER_PUBLIC_URL to the portal's https:// address")
 
 
-def _load_web(settings: Settings) -> object:
+def _load_web(settings: Settings) -> Any:
     from portal.server.dispatch import Dispatcher
 
     dispatcher = Dispatcher(_start_child(settings))

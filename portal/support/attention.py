@@ -8,12 +8,13 @@ from typing import TypeAlias
 
 from sqlalchemy import func, select
 
+from engine.audit import continuous
 from engine.core import set_aside
 from engine.core.database import Tx
 from engine.core.models.deployment import Reconciliation, Schedule
 from engine.core.models.guard import Refusal
 from engine.core.models.payments import Topup
-from engine.core.models.tenants import Alert, Tenant, Wallet
+from engine.core.models.tenants import Tenant, Wallet
 from engine.invoicing import invoices
 from engine.metering import uncharged
 from engine.money import Nanos
@@ -66,14 +67,13 @@ def _books(tx: Tx, now: datetime, most: int) -> Iterator[Concern]:
         places = "one place" if len(drifts) == 1 else f"{len(drifts):,} places"
         text = f"The reconciliation of {_day(latest.ran_at)} found drift in {places}."
         yield Concern("Drift", "bad", text, endpoint=page)
-    kinds = alerts.BOOKS_AT_FAULT, alerts.STRIPE_REFUSED
-    raised = select(Alert).where(Alert.kind.in_(kinds), Alert.raised_at > now - RECENT)
-    for alert in tx.scalars(raised.order_by(Alert.raised_at.desc()).limit(most)):
-        text, tenant = f"{_day(alert.raised_at)}: {alert.message}", _tenant(tx, alert.tenant_key)
-        at_fault = alert.kind == alerts.BOOKS_AT_FAULT
-        yield Concern(
-            alerts.KINDS[alert.kind].subject, "bad", text, tenant, page if at_fault else None
-        )
+    for mark in continuous.faults(tx, most):
+        text = f"The books are at fault: {mark.fault}."
+        yield Concern("Fault in the books", "bad", text, _tenant(tx, mark.tenant_key), page)
+    for alert in alerts.recent(tx, alerts.NO_TENANT, most, for_staff=True):
+        if alert.kind == alerts.STRIPE_REFUSED and alert.raised_at > now - RECENT:
+            text = f"{_day(alert.raised_at)}: {alert.message}"
+            yield Concern(alerts.KINDS[alert.kind].subject, "bad", text)
 
 
 def _jobs(tx: Tx, most: int) -> Iterator[Concern]:

@@ -1,6 +1,7 @@
 """Health, metrics, the typeface, and the operator's colour and logo."""
 
 import hmac
+import logging
 
 import fontpkg_inter
 from flask import Blueprint, Response, request, send_file
@@ -16,6 +17,8 @@ from portal.web.formats import brand
 
 blueprint = Blueprint("service", __name__)
 
+log = logging.getLogger(__name__)
+
 _CACHED = {"Cache-Control": "public, max-age=86400"}
 
 
@@ -25,14 +28,12 @@ def ready() -> Response:
     try:
         with runtime().ingest.transaction(read_only=True) as tx:
             schema.check_current(tx)
-            standby = tx.plain.value("SELECT pg_is_in_recovery()")
+        runtime().billing.check_ready()
     except Problem as problem:
+        log.warning("not ready: %s", problem)
         reason = problems.of(problem).detail
-    else:
-        if not standby:
-            return Response("ready\n", mimetype="text/plain")
-        reason = "the database is a read-only standby"
-    return Response(f"not ready: {reason}\n", 503, problems.headers(503), mimetype="text/plain")
+        return Response(f"not ready: {reason}\n", 503, problems.headers(503), mimetype="text/plain")
+    return Response("ready\n", mimetype="text/plain")
 
 
 @blueprint.get("/metrics")

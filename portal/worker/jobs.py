@@ -4,9 +4,11 @@ import logging
 import threading
 
 from engine import upkeep
-from engine.audit.reconcile import reconcile
+from engine.audit import continuous, reconcile
+from engine.audit.against_stripe import compare_with_stripe
 from engine.core import set_aside
-from engine.core.periods import utcnow
+from engine.core.paging import Window
+from engine.core.periods import DAY, utcnow
 from engine.errors import Unavailable
 from engine.invoicing import closing, collection
 from engine.payments import auto_topup, stripe_events
@@ -54,8 +56,17 @@ def jobs(runtime: Runtime) -> list[Job]:
             posting[endpoint_id].start()
 
     def check_books(_: object) -> None:
-        for drift in reconcile(stripe_account, utcnow()).drifts:
+        """With Stripe unreadable the job fails, and so comes again soon. The long comparison of
+        our own tables is then repeated only daily, until Stripe answers."""
+        with runtime.payments.transaction(read_only=True) as tx:
+            latest = reconcile.runs(tx, Window(1)).rows
+        if latest and latest[0].unchecked and latest[0].ran_at > utcnow() - DAY:
+            compare_with_stripe(stripe_account)
+        findings = reconcile.reconcile(stripe_account, utcnow())
+        for drift in findings.drifts:
             log.error("drift: %s", drift)
+        if findings.unchecked:
+            raise Unavailable(findings.unchecked)
 
     def tidy(_: object) -> None:
         for forget in (
@@ -82,6 +93,7 @@ def jobs(runtime: Runtime) -> list[Job]:
         Job(fan_out.JOB, 1, queue_alerts),
         Job("webhooks", 1, post_webhooks),
         Job("email", 1, lambda _: delivery.deliver(runtime, delivery.EMAIL)),
+        Job(continuous.JOB, 60, lambda _: continuous.advance(runtime.payments, utcnow())),
         Job("reconcile", 7 * _DAY, check_books, first_after_seconds=_DAY),
         Job("tidy", 3600, tidy),
     ]

@@ -6,13 +6,13 @@ import secrets
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any, TypeAlias
 
 from sqlalchemy import case, func, select, update
 from sqlalchemy.dialects.postgresql import insert
 
-from engine.core.database import Database
+from engine.core.database import Database, Tx
 from engine.core.models.deployment import Schedule
 from engine.errors import Problem, Unavailable
 
@@ -32,6 +32,11 @@ class Job:
     every_seconds: float
     run: Callable[[Memo], Memo]
     first_after_seconds: float = 0
+
+
+def next_run(tx: Tx, job: str) -> datetime | None:
+    """None if no worker has started yet, or one is running the job now."""
+    return tx.scalar(select(Schedule.due_at).where(Schedule.job == job, Schedule.holder.is_(None)))
 
 
 class Scheduler:

@@ -8,7 +8,7 @@ from sqlalchemy import ForeignKeyConstraint, PrimaryKeyConstraint
 from sqlalchemy.orm import Mapped, mapped_column
 
 from engine.core import ids
-from engine.core.models.base import Amount, Base, BigInt, Stamp
+from engine.core.models.base import Amount, Base, BigInt, Stamp, Total
 from engine.core.models.payments import Payment
 
 
@@ -53,6 +53,7 @@ class Usage(Base):
     """One turn or meter event, with everything that its charge was made from.
 
     `item` is the model or the meter, and `day` the date on which it occurred for the tenant.
+    `reported_at` is set on a turn that was first left unpaid, and is charged on that time's terms.
     """
 
     __tablename__ = "usage_events"
@@ -64,6 +65,7 @@ class Usage(Base):
     accrual_id: Mapped[BigInt | None]
     occurred_at: Mapped[datetime]
     recorded_at: Mapped[Stamp]
+    reported_at: Mapped[datetime | None]
     day: Mapped[date]
     late: Mapped[bool]
     provider: Mapped[str | None]
@@ -78,6 +80,7 @@ class Usage(Base):
     per_usd: Mapped[Decimal | None]
     reported_usd: Mapped[Decimal | None]
     rate_id: Mapped[int | None]
+    price_id: Mapped[int | None]
     input: Mapped[int | None]
     cache_read: Mapped[int | None]
     cache_write: Mapped[int | None]
@@ -146,3 +149,22 @@ class LedgerSeal(Base):
     seq: Mapped[BigInt] = mapped_column(primary_key=True)
     entry_id: Mapped[BigInt]
     digest: Mapped[bytes]
+
+
+class Verification(Base):
+    """How far the worker has verified a tenant's books, and the first fault that it found.
+
+    `pass_began_at` is when it last started again from the first row, and `sound_at` when it last
+    reached the end.
+    """
+
+    __tablename__ = "verifications"
+
+    tenant_key: Mapped[int] = mapped_column("tenant", primary_key=True, autoincrement=False)
+    checked_id: Mapped[BigInt]
+    seq: Mapped[BigInt]
+    balance: Mapped[Amount]
+    accrued: Mapped[Total]
+    pass_began_at: Mapped[datetime]
+    sound_at: Mapped[datetime | None]
+    fault: Mapped[str | None]

@@ -55,3 +55,12 @@ class SetAside(Base):
     problem: Mapped[str]
     first_failed_at: Mapped[Stamp]
     tried_at: Mapped[datetime]
+
+
+class SchemaSupport(Base):
+    """The oldest program that can run on this schema, by the last migration that it knows."""
+
+    __tablename__ = "schema_support"
+
+    only_row: Mapped[bool] = mapped_column(primary_key=True, server_default=true())
+    oldest: Mapped[str]

@@ -40,6 +40,8 @@ class UnpaidTurn(Base):
     place: Mapped[BigInt]
     reported_at: Mapped[datetime]
     report: Mapped[str]
+    card_id: Mapped[int]
+    priced: Mapped[bool]
 
 
 class Budget(MappedAsDataclass, Base):

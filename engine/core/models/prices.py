@@ -7,7 +7,7 @@ from typing import Any
 from sqlalchemy import ForeignKey, true
 from sqlalchemy.orm import Mapped, mapped_column
 
-from engine.core.models.base import Amount, Base, BigInt
+from engine.core.models.base import Amount, Base, BigInt, Stamp
 
 
 class PriceBookVersion(Base):
@@ -19,12 +19,28 @@ class PriceBookVersion(Base):
     version: Mapped[BigInt]
 
 
-class Markup(Base):
-    __tablename__ = "markups"
+class RateCard(Base):
+    """One version of a named set of terms. `models` and `meters` hold decimals as text."""
 
-    pinned_at: Mapped[datetime] = mapped_column(primary_key=True)
+    __tablename__ = "rate_cards"
+
+    id: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    name: Mapped[str]
+    pinned_at: Mapped[datetime]
     markup: Mapped[Decimal]
     minimum: Mapped[Amount]
+    models: Mapped[dict[str, Any]]
+    meters: Mapped[dict[str, Any]]
+
+
+class RateCardChoice(Base):
+    """A tenant is on `default` until its first of these. PostgreSQL alone sets `since`."""
+
+    __tablename__ = "rate_card_choices"
+
+    tenant_key: Mapped[int] = mapped_column("tenant", primary_key=True)
+    since: Mapped[Stamp] = mapped_column(primary_key=True)
+    rate_card: Mapped[str]
 
 
 class Price(Base):

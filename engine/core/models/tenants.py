@@ -40,6 +40,7 @@ class Wallet(Base):
     tenant_key: Mapped[int] = mapped_column("tenant", primary_key=True, autoincrement=False)
     postpaid: Mapped[bool]
     suspended: Mapped[bool] = mapped_column(server_default=false())
+    rate_card: Mapped[str] = mapped_column(server_default="default")
     balance: Mapped[Amount] = mapped_column(server_default="0")
     last_id: Mapped[BigInt] = mapped_column(server_default="0")
     last_seq: Mapped[BigInt] = mapped_column(server_default="0")

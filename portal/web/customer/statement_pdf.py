@@ -84,7 +84,8 @@ def render(
     pdf.set_font("courier", "", 10)
     pdf.cell(0, 6, statement.digest, new_x="LMARGIN", new_y="NEXT")
     write(
-        "Keep this copy. If any entry up to here is ever changed, the digest changes too.",
+        "Keep this copy. If any entry up to here is ever changed, the ledger no longer gives "
+        "this digest.",
         9,
         _MUTED,
     )

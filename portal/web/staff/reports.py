@@ -4,21 +4,22 @@ from collections.abc import Iterable
 from datetime import date
 from functools import partial
 
-import msgspec
 from flask import Blueprint, Response, render_template
 
-from engine.audit.reconcile import Report
+from engine.audit import continuous, reconcile
 from engine.core.database import Tx
 from engine.core.periods import parse_month
 from engine.errors import NotFound
 from engine.money import Nanos, format_amount
 from engine.reporting import revenue
 from engine.reporting.export import Number, table_csv
+from engine.tenants import tenants
 from portal.context import price_book
-from portal.web.access import across_tenants, asked, for_staff
+from portal.web.access import across_tenants, asked, for_staff, window
 from portal.web.customer.history import download
 from portal.web.listing import numbered, numbered_from
 from portal.web.staff.staff import snapshot
+from portal.worker import scheduler
 
 blueprint = Blueprint("reports", __name__, url_prefix="/staff")
 
@@ -91,8 +92,16 @@ def finance_csv(report: str) -> Response:
 @for_staff()
 def reconciliation() -> str:
     with across_tenants(read_only=True) as tx:
-        stored = tx.plain.column("SELECT report FROM reconciliations ORDER BY ran_at DESC LIMIT 12")
-        due_at = tx.plain.value("SELECT due_at FROM schedules WHERE job = 'reconcile'")
-    return render_template(
-        "staff/reconciliation.html", reports=msgspec.convert(stored, list[Report]), due_at=due_at
-    )
+        runs, faults = reconcile.runs(tx, window(12)), continuous.faults(tx, 50)
+        shown = reconcile.run(tx, asked("run"))
+        return render_template(
+            "staff/reconciliation.html",
+            runs=runs,
+            run_id=reconcile.run_id,
+            shown=shown,
+            drifts=numbered_from(shown.drifts if shown else [], 50),
+            due_at=scheduler.next_run(tx, "reconcile"),
+            verified=continuous.standing(tx),
+            faults=faults,
+            tenants=tenants.by_keys(tx, [mark.tenant_key for mark in faults]),
+        )

@@ -15,7 +15,7 @@ from engine.payments import topups
 from engine.reporting import business, revenue, unsettled
 from engine.stripe_api import customers, records
 from engine.tenants import tenants, wallets
-from portal.context import absolute, runtime
+from portal.context import absolute, price_book, runtime
 from portal.support import attention, first_steps, search
 from portal.web import charts
 from portal.web.access import Access, across_tenants, asked, for_staff, for_tenant
@@ -108,6 +108,7 @@ def tenant(access: Access) -> str:
             unpaid=numbered(partial(unsettled.unpaid_turns, *which), 10, "unpaid_page"),
             topups=topups.page(tx, access.key, Window(5)).rows,
             customer=customers.stored(tx, access.key),
+            cards=[(name, name) for name in price_book(tx).cards],
         )
 
 

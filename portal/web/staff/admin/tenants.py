@@ -7,9 +7,11 @@ from engine.core.periods import utcnow
 from engine.errors import Invalid
 from engine.tenants import wallets
 from portal.actions import tenants as tenant_actions
+from portal.context import price_book
 from portal.web import forms
 from portal.web.access import (
     Access,
+    across_tenants,
     actor,
     field,
     for_tenant,
@@ -22,7 +24,10 @@ from portal.web.staff.admin.blueprint import blueprint, operator
 @blueprint.get("/new-tenant")
 @operator
 def new_tenant() -> str:
-    return render_template("staff/new_tenant.html")
+    with across_tenants(read_only=True) as tx:
+        return render_template(
+            "staff/new_tenant.html", cards=[(n, n) for n in price_book(tx).cards]
+        )
 
 
 @blueprint.post("/new-tenant")
@@ -36,6 +41,7 @@ def create_tenant() -> Response:
         postpaid=field("billing") == "postpaid",
         timezone=field("timezone") or "UTC",
         email=field("email") or None,
+        rate_card=field("rate_card") or None,
     )
     return see("staff.tenant", tenant=tenant.id)
 
@@ -46,9 +52,11 @@ def create_tenant() -> Response:
 @form_of("staff.tenant")
 def change_tenant(access: Access) -> str:
     with access.read() as tx:
-        billing = "postpaid" if wallets.standing(tx, access.key, utcnow()).postpaid else "prepaid"
-    tenant = access.tenant
-    changes = forms.changed(name=tenant.name, email=tenant.email, billing=billing)
+        wallet = wallets.standing(tx, access.key, utcnow())
+    tenant, billing = access.tenant, "postpaid" if wallet.postpaid else "prepaid"
+    changes = forms.changed(
+        name=tenant.name, email=tenant.email, billing=billing, rate_card=wallet.rate_card
+    )
     if changes.get("billing", billing) not in ("prepaid", "postpaid"):
         raise Invalid("billing must be prepaid or postpaid", "billing")
     tenant_actions.change(
@@ -56,6 +64,7 @@ def change_tenant(access: Access) -> str:
         tenant,
         name=changes.get("name", UNSET),
         email=changes.get("email", UNSET),
+        rate_card=changes.get("rate_card") or UNSET,
         postpaid=changes["billing"] == "postpaid" if "billing" in changes else UNSET,
     )
     return "Saved."

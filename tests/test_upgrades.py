@@ -1,0 +1,167 @@
+"""What a released version stored opens whole, and changing the schema fails no debit."""
+
+import hashlib
+import json
+import re
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psycopg
+import pytest
+
+from engine.admin import backup, roles, schema
+from engine.admin.owner import as_owner
+from engine.core.periods import utcnow
+from engine.errors import Misconfigured
+from engine.outcomes import Billed
+from tests.harness import Api, Site, eventually, new_database, turn, usd
+from turnledger_client import Turnledger
+
+RELEASED = Path(__file__).with_name("released") / "8bc7250"
+EXPECTED = json.loads((RELEASED / "expected.json").read_text())
+
+
+def within(old, new):
+    """Whether a new answer still says all that the old one did."""
+    if isinstance(old, dict):
+        return all(name in new and within(value, new[name]) for name, value in old.items())
+    if isinstance(old, list):
+        return len(old) == len(new) and all(map(within, old, new))
+    return old == new
+
+
+@pytest.fixture(params=["database", "backup"])
+def upgraded(request, postgres, tmp_path):
+    url, passwords = new_database(postgres), roles.new_passwords()
+    if request.param == "backup":
+        backup.restore(url, passwords, RELEASED / "backup.zip", lambda size: None)
+    else:
+        with as_owner(url) as tx:
+            backup.load(tx, passwords, RELEASED / "backup.zip", lambda size: None)
+            assert schema.revision(tx) == "0005"
+    site = Site(postgres, tmp_path, existing=(url, passwords))
+    yield site.serve("--no-worker")
+    site.close()
+
+
+def test_everything_that_the_first_release_stored_is_whole(upgraded, tmp_path):
+    site, names = upgraded, EXPECTED["tenants"]
+    api = Api(site.url, EXPECTED["key"])
+    for path, old in EXPECTED["answers"].items():
+        new = api.get(path).json()
+        assert within(old, new["data"] if isinstance(old, list) else new), path
+    digest = "--entry", EXPECTED["digest"]["entry"], "--digest", EXPECTED["digest"]["value"]
+    assert site.cli("verify", "--tenant", names["long"], *digest).returncode == 0
+    assert site.sql("SELECT event_id FROM holds WHERE end_user = 'ann'") == [("live",)]
+
+    browser = site.browser()
+    team = browser.sign_in(EXPECTED["owner"]).url + "team"
+    assert browser.get(team).text.count(EXPECTED["owner"]) >= 3, "who made the key and invitation"
+
+    # The markup has been raised since these turns were left unpaid.
+    owing = site.find_tenant(names["owing"])
+    site.top_up(owing, "10")
+    assert site.balance(owing) == usd("11") - sum(EXPECTED["unpaid"])
+
+    # The spool's folder is named after the server's address, and its turns must be recent.
+    folder = tmp_path / "spool" / hashlib.sha256(site.url.encode()).hexdigest()[:16]
+    for file in shutil.copytree(RELEASED / "spool", folder).iterdir():
+        file.write_text(re.sub(r"2027-01-04T[^\"]+", utcnow().isoformat(), file.read_text()))
+    long = site.find_tenant(names["long"])
+    before, client = site.balance(long), Turnledger(site.url, api.key, spool_dir=folder.parent)
+    eventually(client.flush)
+    client.close()
+    assert before - site.balance(long) == usd("0.23")
+    assert site.cli("verify").stdout == "The books are sound.\n"
+    assert site.cli("reconcile").stdout.splitlines()[-1:] == ["No drift."], site.cli(
+        "reconcile"
+    ).stdout
+
+
+@pytest.fixture
+def next_release(tmp_path, monkeypatch):
+    """Migrates a database as a later program would, with one more migration."""
+
+    def migrate(site, can_stay):
+        latest, folder = schema.known_revisions()[-1], tmp_path / f"migrations-{can_stay}"
+        shutil.copytree(schema.MIGRATIONS, folder)
+        (folder / "versions" / "9999_next.py").write_text(
+            f"from engine.admin.ddl import run\nrevision, down_revision = '9999', '{latest}'\n"
+            f"older_nodes_can_stay = {can_stay}\n"
+            "def upgrade(): run('ALTER TABLE usage_events ADD note text')\n"
+        )
+        with monkeypatch.context() as later, as_owner(site.owner_url) as tx:
+            later.setattr(schema, "MIGRATIONS", folder)
+            schema.upgrade(tx)
+
+    return migrate
+
+
+@pytest.mark.parametrize("can_stay", [True, False])
+def test_a_node_stays_ready_on_a_newer_schema_only_if_its_migration_allows(
+    new_site, next_release, can_stay
+):
+    site = new_site()
+    next_release(site, can_stay)
+    with site.runtime.ingest.transaction() as tx:
+        if can_stay:
+            schema.check_current(tx)
+        else:
+            with pytest.raises(Misconfigured, match="upgrade turnledger"):
+                schema.check_current(tx)
+    assert isinstance(site.billing.debit([turn(site.tenant(postpaid=True))])[0], Billed)
+
+
+@pytest.mark.parametrize("change", ["pin", "migrate"])
+def test_a_change_waits_out_a_long_read_and_fails_no_debit(new_site, next_release, change, caplog):
+    site, done = new_site(), threading.Event()
+    tenant = site.tenant(postpaid=True)
+
+    def debit():
+        outcomes = []
+        while not done.is_set():
+            outcomes += site.billing.debit([turn(tenant)])
+        return outcomes
+
+    def make_change():
+        if change == "migrate":
+            return next_release(site, True)
+        return [site.cli("pin", "--markup", markup) for markup in "23456"]
+
+    with ThreadPoolExecutor(3) as pool:
+        debits = [pool.submit(debit) for _ in range(2)]
+        try:
+            with psycopg.connect(site.owner_url) as reader:
+                reader.execute("SELECT count(*) FROM usage_events")
+                changing = pool.submit(make_change)
+                eventually(lambda: "Waiting for a long read" in caplog.text, 60)
+            changing.result(120)
+        finally:
+            done.set()
+
+    assert {type(outcome) for each in debits for outcome in each.result()} == {Billed}
+    last = site.billing.debit([turn(tenant)])[0].receipt.charge
+    assert (last, site.faults()) == (usd("0.60" if change == "pin" else "0.10"), [])
+
+
+def test_a_pin_during_a_backup_asks_for_no_lock_until_that_ends(new_site, tmp_path, monkeypatch):
+    site, copying, finish = new_site(), threading.Event(), threading.Event()
+    monkeypatch.setattr(backup, "_BLOCK_BYTES", 1)
+    site.sql("CREATE ROLE lodger_" + (lodger := tmp_path.parent.name.replace("-", "_")))
+    site.sql(f"CREATE TABLE theirs (n int); ALTER TABLE theirs OWNER TO lodger_{lodger}")
+
+    def slowly(size):
+        copying.set()
+        finish.wait(60)
+
+    waits = "SELECT locktype FROM pg_locks JOIN pg_database d ON d.oid = database WHERE NOT granted"
+    with ThreadPoolExecutor(2) as pool:
+        saving = pool.submit(backup.backup, site.owner_url, tmp_path / "books.zip", slowly)
+        copying.wait(60)
+        pinning = pool.submit(site.cli, "pin", "--markup", "2")
+        waiting = eventually(lambda: site.sql(f"{waits} AND datname = current_database()"))
+        finish.set()
+    assert (waiting, saving.result(), pinning.result().returncode) == ([("advisory",)], None, 0)
+    assert b"theirs" not in (tmp_path / "books.zip").read_bytes()
