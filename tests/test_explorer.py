@@ -7,9 +7,10 @@ from decimal import Decimal
 
 import pytest
 
+from engine.core.paging import Window
 from engine.core.periods import DAY, start_of, utcnow
 from engine.pricing.book import Edition
-from engine.reporting import model_names, summary
+from engine.reporting import ledger, model_names, summary, usage
 from engine.reporting.filters import NO_USER, Filter
 from tests.harness import event, hold, turn, unique, usd
 from tests.pages import link, rows_of, table, total_on, words
@@ -205,3 +206,40 @@ def test_an_unpaid_turn_and_a_suspension_show_on_usage_and_top_ups(site):
         assert ("suspended" in said, "$3.00" in said) == (True, True), path
     assert table(viewer.get(f"/t/{tenant.id}/usage"), "Unpaid turns")[0][0] == "overran"
     assert site.wallet(tenant).unpaid == usd("3")
+
+
+def test_a_page_of_rows_reads_few_more_than_it_shows_under_row_security(site):
+    tenant, now = site.tenant("100"), utcnow()
+    site.billing.debit(
+        turn(
+            tenant,
+            "0.001",
+            model="model" if n % 30 == 0 else ["penny", "Penny"][n % 2],
+            occurred_at=now - n * DAY / 100,
+            user=f"u{n % 40}",
+            tags=[f"t{n % 25}"],
+        )
+        for n in range(3000)
+    )
+    site.roll_up()
+    site.sql("ANALYZE usage_events, usage_tags, ledger_entries")
+    read = """SELECT sum(seq_tup_read + idx_tup_fetch) FROM pg_stat_xact_user_tables
+              WHERE relname IN ('usage_events', 'ledger_entries')"""
+
+    for wanted in [
+        Filter(),
+        Filter(end=TODAY - 20 * DAY),
+        Filter(items=("model",)),
+        Filter(items=("penny", "Penny")),
+        Filter(user="u7"),
+        Filter(tag="t3"),
+        Filter(estimated=True),
+    ]:
+        with site.runtime.portal.transaction(tenant=tenant.key) as tx:
+            before = tx.plain.value(read)
+            model_names.of_tenant(tx, Edition(tx, 0), tenant)
+            first = usage.page(tx, tenant, wanted, Window(20))
+            usage.page(tx, tenant, wanted, Window(20, first.older))
+            ledger.movement(tx, ledger.between(tx, tenant, TODAY - DAY, TODAY))
+
+            assert tx.plain.value(read) - before < 200, wanted

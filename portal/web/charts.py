@@ -11,7 +11,7 @@ from engine.reporting.summary import Breakdown, Group
 
 NAMED_SERIES = 5
 _MOST_DAYS, _MOST_WEEKS = 100, 80
-_STEPS = 4
+_STEPS = 5
 _MOST_LABELS = 6
 
 

@@ -147,7 +147,15 @@ def span(value: timedelta) -> str:
 
 
 def share(part: int, whole: int) -> str:
-    return f"{part / whole:.1%}" if whole else "–"
+    if not whole:
+        return "–"
+    return "<0.1%" if 0 < part / whole < 0.0005 else f"{part / whole:.1%}"
+
+
+def as_json(body: dict[str, Any]) -> str:
+    """An example to copy, with a line for each field."""
+    fields = (f"    {json.dumps(name)}: {json.dumps(value)}" for name, value in body.items())
+    return "{\n" + ",\n".join(fields) + "}"
 
 
 def sentence(text: str) -> str:
@@ -196,7 +204,7 @@ def install(app: Flask) -> None:
         day=day,
         days_to=days_to,
         iso_day=date.fromisoformat,
-        as_json=json.dumps,
+        as_json=as_json,
         counted=counted,
         tick_text=tick_text,
         month=lambda value: f"{value:%B %Y}",
