@@ -10,7 +10,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from sqlalchemy import select
+
 from bench import load, pgledger, plain
+from bench.relay import Relay
 from bench.setting import (
     Setting,
     bytes_a_row,
@@ -21,6 +24,8 @@ from bench.setting import (
     row,
     timed,
 )
+from engine.core.models.tenants import Wallet
+from engine.pricing import rate_cards
 from tests.harness import Server, clean_environment, new_database
 
 _WORK = [
@@ -93,8 +98,63 @@ def run(setting: Setting) -> None:
             row(name, *(f"{rates[kind] / rates['tokens']:.0%}" for kind in kinds[1:]))
 
         _latencies(site, reference)
+        _whole_calls(setting, site)
         heading("Storage", "Bytes a turn")
         row("Tables, indexes and rollups, with 36-character event ids", stored)
+
+
+def _whole_calls(setting: Setting, site: Any) -> None:
+    """A call is two requests, so it stands against two of pgledger's transfers."""
+
+    def calls(url: str) -> float:
+        return load.rate(url, site.key, site.owner_url, setting.seconds, kind="calls")
+
+    def with_budgets() -> float:
+        site.sql("INSERT INTO budgets SELECT tenant, 'owner', 'month', '*', 10 ^ 15 FROM wallets")
+        try:
+            return calls(site.url)
+        finally:
+            site.sql("DELETE FROM budgets")
+
+    def on_a_card() -> float:
+        choose("special")
+        try:
+            return calls(site.url)
+        finally:
+            choose("default")
+
+    def choose(card: str) -> None:
+        with site.staff() as tx:
+            for wallet in tx.scalars(select(Wallet).with_for_update()).all():
+                rate_cards.choose(tx, wallet, card)
+
+    model = "--provider", "openai", "--model", "gpt-4o"
+    site.cli("pin", "--rate-card", "special", "--markup", "1.1", *model).check_returncode()
+    with Relay(site.owner_url, delay_seconds=0.001) as relay:
+        site.reroute(["ingest"], **relay.address)
+        distant = Server(site.environment, setting.folder / "distant.log", "--no-worker")
+        site.reroute(["ingest"])
+        try:
+            measures: dict[str, Callable[[], float]] = {
+                "A hold, then its turn with raw usage, an end user and a tag": partial(
+                    calls, site.url
+                ),
+                "With a budget for each end user": with_budgets,
+                "On a rate card with a markup for the model": on_a_card,
+                "With 1 ms to PostgreSQL, through a relay": partial(calls, distant.url),
+            }
+            if url := setting.pgledger_url:
+                transfers = partial(pgledger.rate, url, setting.folder, setting.seconds, 1000, 0)
+                measures["pgledger"] = lambda: transfers() / 2
+            rates = medians(measures)
+        finally:
+            distant.stop()
+    theirs, first = rates.pop("pgledger", None), next(iter(rates.values()))
+    heading(
+        "Whole calls, 1,000 wallets, 32 connections", "Calls a second", "Share", "Against pgledger"
+    )
+    for name, ours in rates.items():
+        row(name, f"{ours:,.0f}", f"{ours / first:.0%}", _against(ours, theirs))
 
 
 def _latencies(site: Any, reference: Any) -> None:

@@ -11,6 +11,7 @@ from itertools import takewhile
 from typing import Any
 
 import psycopg
+from sqlalchemy import select
 
 from bench import history, load
 from bench.commands import measured
@@ -26,6 +27,7 @@ from bench.setting import (
     timed,
 )
 from engine.core import ids
+from engine.core.models.payments import Topup
 from engine.core.periods import DAY, month_of, previous_month, utcnow
 from engine.invoicing import closing
 from engine.reporting import rollups
@@ -45,7 +47,7 @@ def _paths(site: Any) -> Iterator[str]:
             "SELECT id, event_id FROM usage_events WHERE tenant = %s AND id > 9000 ORDER BY id LIMIT 1",
             [key],
         )[0]
-        topup = tx.plain.row("SELECT id, payment_intent FROM topups WHERE tenant = %s", [key])
+        topup = tx.scalars(select(Topup).where(Topup.tenant_key == key).limit(1)).one()
     closing.close(site.runtime.payments, postpaid, last, utcnow())
     usage, entry = ids.public(ids.USAGE, key, number), ids.public(ids.ENTRY, key, number)
     filters = [

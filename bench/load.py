@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psycopg
 
-_SCRIPT = Path(__file__).with_name("requests.lua")
+_SCRIPTS = Path(__file__).parent
 
 
 def _billed(database_url: str) -> int:
@@ -25,17 +25,16 @@ def rate(
     wallets: int = 1000,
     batch: int = 0,
 ) -> float:
-    """Ledger entries written a second; for duplicates, which must write none, answers."""
-    options = [
-        "-t1",
-        f"-c{4 if batch else 32}",
-        f"-d{seconds}",
-        "--timeout",
-        "10",
-        "-s",
-        str(_SCRIPT),
-    ]
-    arguments = map(str, (key, kind, wallets, batch, secrets.randbits(48)))
+    """Ledger entries written a second; for duplicates, which must write none, answers.
+
+    The kind "calls" sends a hold before each turn.
+    """
+    script, given = (
+        ("calls", [wallets]) if kind == "calls" else ("requests", [kind, wallets, batch])
+    )
+    options = ["-t1", f"-c{4 if batch else 32}", f"-d{seconds}", "--timeout", "10"]
+    options += ["-s", str(_SCRIPTS / f"{script}.lua")]
+    arguments = map(str, (key, *given, secrets.randbits(48)))
     before = _billed(database_url)
     said = subprocess.run(
         ["wrk", *options, url, "--", *arguments], capture_output=True, text=True, check=True

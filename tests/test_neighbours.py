@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from unittest import mock
 from wsgiref.validate import validator
 
+import psutil
 import pytest
 
 from engine.core import waiting
@@ -228,3 +229,21 @@ def test_flask_is_called_as_the_wsgi_standard_says(site):
 def test_a_strange_path_is_not_found(site, path):
     with ExitStack() as stack:
         assert status_of(opened(stack, site, [f"GET {path} HTTP/1.1"])) == 404
+
+
+def test_while_stripe_hangs_only_payments_wait(new_site):
+    site = new_site().serve("--no-worker")
+    tenant, staff = site.tenant("1"), site.browser("support")
+    # The stand-in lives in the first process of `serve`, which answers no request itself.
+    stripe = psutil.Process(site.server.process.pid)
+    with ThreadPoolExecutor(16) as pool:
+        stripe.suspend()
+        try:
+            path = f"/v1/tenants/{tenant.id}/topups"
+            buying = [pool.submit(site.api.post, path, {"amount": "5"}) for _ in range(16)]
+            eventually(lambda: site.count("topups", tenant) == 17)
+            replies = [staff.get("/staff/"), site.api.get(path), site.api.get("/livez")]
+            assert (all(replies), any(buyer.done() for buyer in buying)) == (True, False)
+        finally:
+            stripe.resume()
+    assert {buyer.result().status_code for buyer in buying} == {201}

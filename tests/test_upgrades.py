@@ -75,9 +75,7 @@ def test_everything_that_the_first_release_stored_is_whole(upgraded, tmp_path):
     client.close()
     assert before - site.balance(long) == usd("0.23")
     assert site.cli("verify").stdout == "The books are sound.\n"
-    assert site.cli("reconcile").stdout.splitlines()[-1:] == ["No drift."], site.cli(
-        "reconcile"
-    ).stdout
+    assert site.cli("reconcile").stdout.endswith("No drift.\n")
 
 
 @pytest.fixture

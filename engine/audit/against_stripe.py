@@ -144,6 +144,8 @@ def _invoices(records: AllRecords, ours: list[tuple[Invoice, Collection]]) -> It
         expected = invoice.amount_due if sent.subtotal is None else sent.subtotal
         if off := expected - current.subtotal - sum(others.values()):
             yield Drift(key, "stripe invoice", what, "Stripe", off)
+        elif sent.subtotal is None:
+            continue  # From an earlier release, which kept fewer figures; the worker reads them.
         elif stale := [n for n, v in collection.figures(current).items() if getattr(sent, n) != v]:
             what += f" ({', '.join(stale)})"
             yield Drift(key, "stripe invoice", what, "Stripe", invoice.amount_due)
