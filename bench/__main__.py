@@ -10,11 +10,16 @@ from pathlib import Path
 import click
 import psycopg
 
-from bench import commands, ingest, large
+from bench import commands, ingest, integrations, large
 from bench.setting import Setting
 from portal.local.cluster import Cluster
 
-PARTS = {"ingest": ingest.run, "commands": commands.run, "large": large.run}
+PARTS = {
+    "ingest": ingest.run,
+    "commands": commands.run,
+    "integrations": integrations.run,
+    "large": large.run,
+}
 
 
 @contextmanager

@@ -11,12 +11,33 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 
-from tests.client.apps import CLAUDE, GEMINI, GPT, MESSAGES, PROMPT
+from tests.client.apps import CHAT, CLAUDE, GEMINI, GPT, MESSAGES, PROMPT
 
 
 def weather(city: str) -> str:
     """Say what the weather is like in a city."""
     return f"Sunny in {city}."
+
+
+class OpenAi:
+    charge = GPT
+
+    def __init__(self, ledger, url, retries=0):
+        self.client = ledger.wrap(CHAT.client(url, max_retries=retries))
+        self.async_client = ledger.wrap(CHAT.client(url, True, max_retries=retries))
+
+    def ask(self):
+        return CHAT.call(self.client).choices[0].message.content
+
+    async def aask(self):
+        return (await CHAT.call(self.async_client)).choices[0].message.content
+
+    def stream(self):
+        return (chunk.choices[0].delta.content for chunk in CHAT.call(self.client, stream=True))
+
+    async def astream(self):
+        async for chunk in await CHAT.call(self.async_client, stream=True):
+            yield chunk.choices[0].delta.content
 
 
 class LangChain:
