@@ -3,6 +3,7 @@
 import contextvars
 import functools
 import inspect
+import logging
 import secrets
 import threading
 from collections.abc import Callable, Iterable
@@ -14,6 +15,11 @@ from turnledger_client.names import checked_tags, is_name
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+log = logging.getLogger("turnledger")
+
+# Set at the process's first metered call, or at the one warning that there has been none.
+metering_seen = threading.Event()
 
 _MAX_RUN_ID_LENGTH = 200
 
@@ -56,8 +62,8 @@ class Block:
     async def __aenter__(self) -> Self:
         return self.__enter__()
 
-    async def __aexit__(self, *_: object) -> None:
-        self.__exit__()
+    async def __aexit__(self, *error: object) -> None:
+        self.__exit__(*error)
 
     def bind(self, function: Callable[P, T]) -> Callable[P, T]:
         """Make a function run inside this block, in whichever thread or task calls it."""
@@ -93,6 +99,15 @@ class Run(Block):
         self.id: str = run_id or (payer.runs[-2].id if payer.runs[1:] else secrets.token_hex(8))
         self.charged = Decimal(0)
         self._lock = threading.Lock()
+
+    def __exit__(self, *error: object) -> None:
+        super().__exit__(*error)
+        if not metering_seen.is_set() and not any(error):
+            metering_seen.set()
+            log.warning(
+                "a `paying` block has ended, and no call has been metered yet. If it called a "
+                "provider, that was NOT BILLED: pass the client or model to ledger.wrap()"
+            )
 
     def add_charge(self, amount: Decimal) -> None:
         with self._lock:

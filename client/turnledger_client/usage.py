@@ -4,10 +4,11 @@ The counts are not interpreted here. The server has the rules for every shape.
 """
 
 import dataclasses
+import functools
 import inspect
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from decimal import Decimal
 from enum import Enum
 from typing import Any
@@ -44,7 +45,25 @@ _MAX_DEPTH = 8
 
 def field(source: object, name: str) -> Any:
     """Read a key of a mapping or an attribute of an object, as libraries return both."""
-    return source.get(name) if isinstance(source, Mapping) else getattr(source, name, None)
+    kind: Any = type(source)
+    return _field_reader(kind)(source, name)
+
+
+@functools.lru_cache(maxsize=1024)
+def _field_reader(kind: type) -> Callable[[Any, str], Any]:
+    """Most fields that are looked for are missing, which a pydantic model is slow to find out."""
+    if issubclass(kind, Mapping):
+        return kind.get
+    if not hasattr(kind, "__pydantic_fields__"):
+        return lambda source, name: getattr(source, name, None)
+    of_class = frozenset(dir(kind))
+
+    def read(model: Any, name: str) -> Any:
+        if name in of_class or name in model.__dict__ or name.startswith("_"):
+            return getattr(model, name, None)
+        return (getattr(model, "__pydantic_extra__", None) or {}).get(name)
+
+    return read
 
 
 def items(source: object, name: str) -> list[Any]:

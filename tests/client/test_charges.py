@@ -1,5 +1,6 @@
 """What a wrapped SDK client charges beyond plain tokens: names, tools, fallbacks and media."""
 
+import asyncio
 import base64
 
 import openai
@@ -136,7 +137,8 @@ def test_geminis_other_endpoints(ledger, account, provider):
     usage = {"total_input_tokens": 1000, "total_output_tokens": 200, "total_tokens": 1200}
     interaction = {"id": "i", "status": "completed", "usage": usage}
     completed = {"event_type": "interaction.completed", "interaction": interaction}
-    provider.scripts += [Script(extra=interaction), Script(events=[completed])]
+    provider.scripts += [Script(extra=interaction), Script(events=[completed]), Script()]
+    provider.scripts.append(Script(extra={"embeddings": [{"values": [0.5]}]}))
 
     with ledger.paying(account.id):
         client.interactions.create(model=request["model"], input="Hi")
@@ -144,8 +146,12 @@ def test_geminis_other_endpoints(ledger, account, provider):
         assert client.models.count_tokens(**request).total_tokens == 1000
         with pytest.raises(Unmetered):
             client.caches.create(model=request["model"], config={"contents": "Hi"})
+        with pytest.raises(Unmetered, match="Live API"):
+            asyncio.run(client.aio.live.connect(model=request["model"]).__aenter__())
+        client.models.embed_content(model="gemini-embedding-001", contents="x" * 40_000)
 
-    assert (len(provider.requests), account.charges()) == (3, [GEMINI] * 2)
+    # The embedding is estimated as 10,000 tokens at 0.15 a million.
+    assert (len(provider.requests), account.charges()) == (4, ["~0.0015", GEMINI, GEMINI])
 
 
 def test_an_event_id_serves_a_whole_agent_once(ledger, account, provider):
@@ -160,9 +166,10 @@ def test_an_event_id_serves_a_whole_agent_once(ledger, account, provider):
         agent()
     with pytest.raises(AlreadyBilled):
         CHAT.call(client, messages=[{"role": "user", "content": "act"}])
+    CHAT.call(client)
 
-    assert [row["event_id"] for row in account.usage()] == ["job:3", "job:2", "job"]
-    assert account.charges() == [GPT] * 3
+    assert [row["event_id"] for row in account.usage()] == ["job:4", "job:3", "job:2", "job"]
+    assert account.charges() == [GPT] * 4
 
 
 async def test_images_are_billed(sdk, ledger, account, provider):
@@ -188,13 +195,13 @@ async def test_speech_is_billed(sdk, ledger, account, provider):
     audio = {"type": "speech.audio.delta", "audio": base64.b64encode(b"ID3").decode()}
     usage = {"input_tokens": 500, "output_tokens": 2000, "total_tokens": 2500}
     events = [audio, audio, {"type": "speech.audio.done", "usage": usage}]
-    provider.scripts += [Script(text="ID3ID3"), Script(events=events)]
+    provider.scripts += [Script(text="ID3ID3"), Script(events=events), Script(text="ID3ID3")]
 
-    for model in ("tts-1", "gpt-4o-mini-tts"):
+    for model in ("tts-1", "gpt-4o-mini-tts", "gpt-4o-mini-tts"):
         assert (await done(client.audio.speech.create(model=model, **say))).content == b"ID3ID3"
 
-    # Tokens are 0.60 and 12 a million; characters are 15 a million.
-    assert account.charges() == ["0.0243", "0.015"]
+    # Tokens are 0.60 and 12 a million; characters are 15 a million. The last had no usage.
+    assert account.charges() == ["~0.001", "0.0243", "0.015"]
 
 
 async def test_transcription_is_billed(sdk, ledger, account, provider):

@@ -68,7 +68,7 @@ async def test_the_other_apis_are_billed(stream, stack, at_mock, claude, ledger,
     calls = [
         lambda: litellm.aresponses(PROMPT, "gpt-4o", stream=stream, **at_mock),
         lambda: litellm.aresponses(PROMPT, stream=stream, **claude),
-        lambda: litellm.anthropic_messages(500, MESSAGES, stream=stream, **claude),
+        lambda: litellm.anthropic.messages.acreate(500, MESSAGES, stream=stream, **claude),
         lambda: litellm.anthropic_messages(500, MESSAGES, "gpt-4o", stream=stream, **at_mock),
         lambda: litellm.atext_completion(PROMPT, "gpt-4o", stream=stream, **at_mock),
     ]
@@ -119,13 +119,13 @@ async def test_what_cannot_be_billed_is_refused(stack, at_mock, ledger, account,
 def test_a_function_imported_earlier_is_billed_once_wrapped_and_logged_before(account, environment):
     source = """
 import sys, litellm
-from litellm import completion
+from litellm import completion as complete
 from turnledger_client import Turnledger
 ledger, hi = Turnledger(), [{"role": "user", "content": "Hi"}]
 with ledger.paying(sys.argv[1]):
-    completion("anthropic/claude-sonnet-4-6", hi)
+    complete("anthropic/claude-sonnet-4-6", hi)
     ledger.wrap(litellm)
-    completion("gpt-4o", hi)
+    complete("gpt-4o", hi)
 """
     ran = run_cli(environment(), "-c", source, account.id, program=sys.executable)
 

@@ -147,6 +147,7 @@ def test_what_cannot_be_billed_never_reaches_a_provider(proxy, account):
     assert status(client.images.generate, model="painter", prompt="a cat") == 400
     assert status(claude.messages.create, model="claude-x", messages=MESSAGES, max_tokens=5) == 400
     assert status(proxy.chat, account.id, "unpriced") == status(proxy.chat, "nobody") == 403
+    assert status(proxy.chat, account.id, max_tokens=-1) == 400
     proxy.gateway.refusing = "/v1/holds"
     assert status(proxy.chat, account.id, "spare") == 503
     assert not proxy.provider.requests

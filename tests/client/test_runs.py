@@ -10,7 +10,8 @@ import pytest
 from examples.mock_provider import Script
 from tests.client import stacks
 from tests.client.apps import ANTHROPIC, CHAT, CLAUDE, GPT, PROMPT, Account
-from turnledger_client import NoTenant, Unmetered
+from tests.client.test_wrappers import Answer
+from turnledger_client import NoTenant, Unmetered, runs
 
 
 @pytest.fixture
@@ -119,6 +120,32 @@ def test_any_langchain_model_is_billed_but_not_its_cache_or_its_mistakes(ledger,
             model.invoke("four", temprature=1)
 
     assert account.charges() == ["0.01"] * 3
+
+
+def test_a_langchain_model_stays_metered_when_it_is_rebuilt(ledger, account, provider):
+    from langchain_core.runnables import ConfigurableField
+
+    model = stacks.LangChain(ledger, provider.url).model
+    chosen = model.configurable_fields(model_name=ConfigurableField("model"))
+    provider.scripts += [Script(), Script(text='{"ok": true}')]
+
+    with ledger.paying(account.id):
+        chosen.invoke(PROMPT, {"configurable": {"model": "gpt-4.1"}})
+        assert model.with_structured_output(Answer).invoke(PROMPT).ok
+
+    # gpt-4.1 is 2 and 8 a million.
+    assert account.charges() == [GPT, "0.0036"]
+    assert "turnledger" not in str([model, model.to_json(), *provider.requests])
+
+
+def test_a_process_that_has_metered_nothing_is_told_once(ledger, caplog):
+    runs.metering_seen.clear()
+
+    for _ in range(2):
+        with ledger.paying("acme"):
+            pass
+
+    assert caplog.text.count("no call has been metered yet") == 1
 
 
 def test_a_langchain_fallback_pays_only_for_the_model_that_answers(ledger, account, provider):

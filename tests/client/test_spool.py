@@ -1,5 +1,6 @@
 """Completed turns outlive an outage, and what the server rejects stays in sight."""
 
+import hashlib
 import json
 import sys
 from datetime import datetime
@@ -156,3 +157,20 @@ def test_rejected_reports_can_be_listed_and_retried(site, ledger, account, envir
     assert account.charges() == ["0.01", "0.25"]
     ledger.spool.discard(*ledger.spool.entries())
     assert command("retry") == (0, [])
+
+
+def test_a_spool_written_by_the_first_release_is_sent(site, new_ledger, account, tmp_path):
+    def digest(text):
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    body = {"tenant": account.id, "event_id": "old", "provider": "test", "model": "penny"}
+    lines = [
+        {"kind": "turn", "body": body | {"prompt_bytes": 4}, "rejection": None},
+        {"kind": "turn", "body": body | {"usage": {"prompt_tokens": 10_000}}, "rejection": None},
+    ]
+    folder = tmp_path / "turnledger/spool" / digest(site.url)
+    folder.mkdir(parents=True)
+    file = folder / f"{digest(site.key)}-1798000000000000000-0123456789ab.turn"
+    file.write_text("".join(f"\n{json.dumps(line)}" for line in lines) + '\n{"kind": "tu')
+
+    assert (new_ledger().flush(), account.charges(), file.exists()) == (True, ["0.01"], False)

@@ -11,7 +11,7 @@ from turnledger_client.sdk.gemini import exchange_for
 from turnledger_client.sdk.http_client import AsyncMeteredHttp, SyncMeteredHttp
 
 
-def _no_websockets() -> NoReturn:
+def _no_websockets(*_: object, **__: object) -> NoReturn:
     raise unmetered("the Live API, which uses a WebSocket")
 
 

@@ -15,7 +15,7 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import BaseMessage
 from langchain_core.outputs import ChatGenerationChunk, ChatResult
 from langchain_core.tracers.context import register_configure_hook
-from pydantic import PrivateAttr
+from pydantic import Field
 
 from turnledger_client import replies
 from turnledger_client.errors import Unmetered
@@ -48,9 +48,8 @@ def wrap(model: BaseChatModel, meter: Meter) -> BaseChatModel:
     copy: Any = model.model_copy()
     base: Any = getattr(model, "_unmetered", model.__class__)
     object.__setattr__(copy, "__class__", _metered_class(base))
-    # The original is kept alive, since some models close their client when they are collected.
-    private = (copy.__pydantic_private__ or {}) | {"_meter": meter, "_original": model}
-    object.__setattr__(copy, "__pydantic_private__", private)
+    vars(copy)["turnledger_meter"] = meter
+    watch()
     metered: BaseChatModel = copy
     return metered
 
@@ -58,14 +57,14 @@ def wrap(model: BaseChatModel, meter: Meter) -> BaseChatModel:
 @functools.cache
 def _metered_class(base: Any) -> type:
     def _generate(self: Any, messages: list[BaseMessage], *args: Any, **options: Any) -> Any:
-        if self._meter.is_off():
+        if self.turnledger_meter.is_off():
             return base._generate(self, messages, *args, **options)
         model, call = _prepare(self, messages, options)
         with held(call) as turn:
             return _note_result(turn, base._generate(model, messages, *args, **options))
 
     async def _agenerate(self: Any, messages: list[BaseMessage], *args: Any, **options: Any) -> Any:
-        if self._meter.is_off():
+        if self.turnledger_meter.is_off():
             return await base._agenerate(self, messages, *args, **options)
         model, call = _prepare(self, messages, options)
         async with aheld(call) as turn:
@@ -74,7 +73,7 @@ def _metered_class(base: Any) -> type:
     def _stream(
         self: Any, messages: list[BaseMessage], *args: Any, **options: Any
     ) -> Iterator[Any]:
-        if self._meter.is_off():
+        if self.turnledger_meter.is_off():
             yield from base._stream(self, messages, *args, **options)
             return
         model, call = _prepare(self, messages, options)
@@ -85,7 +84,7 @@ def _metered_class(base: Any) -> type:
     async def _astream(
         self: Any, messages: list[BaseMessage], *args: Any, **options: Any
     ) -> AsyncIterator[Any]:
-        if self._meter.is_off():
+        if self.turnledger_meter.is_off():
             stream = base._astream(self, messages, *args, **options)
         else:
             model, call = _prepare(self, messages, options)
@@ -110,8 +109,9 @@ def _metered_class(base: Any) -> type:
         "__module__": base.__module__,
         "_get_ls_params": _get_ls_params,
         "_stream_chat_model_events": None,  # Without it, events are made from `_stream`.
-        "_meter": PrivateAttr(None),
-        "_original": PrivateAttr(None),
+        # It is a field so that it survives `configurable_fields`, which rebuilds a model from them.
+        "__annotations__": {"turnledger_meter": Any},
+        "turnledger_meter": Field(exclude=True, repr=False),
     }
     metered: Any = type(base)(base.__name__, (base,), namespace)
     metered._unmetered = base
@@ -129,7 +129,7 @@ async def _kept_open(chunks: AsyncIterator[Any]) -> AsyncIterator[Any]:
 
 def _prepare(model: Any, messages: list[BaseMessage], options: Json) -> tuple[Any, FrameworkCall]:
     """The model to call, with an output limit and with usage turned on, and its call."""
-    meter: Meter = model._meter
+    meter: Meter = model.turnledger_meter
     options = {name: value for name, value in options.items() if name != "run_manager"}
     names = model._get_ls_params(**options)
     base_url = getattr(model, "openai_api_base", None) or getattr(model, "anthropic_api_url", None)

@@ -7,6 +7,7 @@ that go round them.
 
 import contextlib
 import functools
+import importlib
 import inspect
 import logging
 import sys
@@ -46,7 +47,18 @@ _APIS = {
 }
 # No hook can stop these sync functions, so they are replaced by ones that refuse.
 _REFUSED = ("image_generation", "image_edit", "speech", "transcription", "rerank", "ocr", "search")
-_FREE_CALLS = ("moderation", "retrieve", "list", "delete", "cancel", "get_", "content", "_file")
+# Parts of the names of call types that no provider charges for.
+_FREE_CALLS = (
+    "moderation",
+    "retrieve",
+    "list",
+    "delete",
+    "cancel",
+    "get_",
+    "content",
+    "_file",
+    "mcp",
+)
 _REQUEST_FIELDS = frozenset(
     {"messages", "input", "prompt", "system", "instructions", "tools", "functions", "text"}
     | {"response_format", "max_tokens", "max_completion_tokens", "max_output_tokens", "n"}
@@ -86,14 +98,19 @@ def watch() -> None:
 
 @functools.cache
 def _replace_functions() -> None:
+    importlib.import_module("litellm.anthropic_interface")
+    replacements = {}
     for name in (*_APIS, *_REFUSED):
         original = getattr(litellm, name)
         replacement = _metered(original, _APIS[name]) if name in _APIS else _refused(original)
-        # `from litellm import completion` has put the original in other modules too.
-        for module_name, module in list(sys.modules.items()):
-            is_internal = module_name.startswith("litellm.")
-            if not is_internal and getattr(module, "__dict__", {}).get(name) is original:
-                setattr(module, name, replacement)
+        replacements[id(original)] = replacement
+    # `from litellm import completion` has put the original in other modules too. LiteLLM's own
+    # are left alone, apart from the one behind `litellm.anthropic`, since they are inside a call.
+    for module_name, module in list(sys.modules.items()):
+        if not module_name.startswith("litellm.") or ".anthropic_interface" in module_name:
+            for name, value in list(getattr(module, "__dict__", {}).items()):
+                if id(value) in replacements:
+                    setattr(module, name, replacements[id(value)])
 
 
 def _must_bill() -> bool:
@@ -130,7 +147,8 @@ def _metered(original: Callable[..., Any], api: str) -> Callable[..., Any]:
     def call(*args: Any, **options: Any) -> Any:
         options |= zip(positions, args, strict=False)
         with _installed.around_calls(options):
-            if (planned := _plan(api, options)) is None:
+            is_twin = any(map(options.get, _ASYNC_FLAGS)) and not _must_bill()
+            if is_twin or (planned := _plan(api, options)) is None:
                 return original(**options)
             with held(planned.call, streamed=planned.streamed) as turn:
                 return planned.note(turn, original(**planned.options), is_async=False)
@@ -170,7 +188,7 @@ class _PlannedCall:
 
 def _plan(api: str, options: Json) -> _PlannedCall | None:
     meter = _installed.meter
-    if meter is None or meter.is_off() or any(options.get(flag) for flag in _ASYNC_FLAGS):
+    if meter is None or meter.is_off():
         return None
     # `extra_body` overrides the other arguments in the request that the provider gets.
     extra = dict(options.get("extra_body") or {})

@@ -84,6 +84,8 @@ class ProxyBilling(CustomLogger):
         except TurnledgerError as error:
             # The cause names the operator's servers and prices, so only the log gets it.
             log.error("a request was refused: %s", error)
+            if isinstance(error, RequestError) and error.field == "max_output_tokens":
+                raise _http_error(400, error.code, "The output limit is out of range.") from error
             if isinstance(error, RequestError) and error.status in (404, 422):
                 message = "Billing is not set up for this key or this model."
                 raise _http_error(403, error.code, message) from error

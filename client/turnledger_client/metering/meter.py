@@ -1,5 +1,6 @@
 """Turns the plan for a call into a turn, for whoever pays."""
 
+import heapq
 import logging
 import secrets
 import threading
@@ -12,7 +13,7 @@ from turnledger_client.errors import NoTenant
 from turnledger_client.failures import is_bad_call
 from turnledger_client.metering.plan import Plan, default_output_limit, provider_at
 from turnledger_client.outcomes import Receipt
-from turnledger_client.runs import Block, Payer, current_block
+from turnledger_client.runs import Block, Payer, current_block, metering_seen
 from turnledger_client.runtime import Runtime
 from turnledger_client.transport import Json, without_none
 from turnledger_client.turn import Turn
@@ -30,24 +31,25 @@ class EventIds:
 
     def __init__(self, first: str) -> None:
         self._first = first
-        self._requests: dict[str, object] = {}
+        self._numbers: dict[object, int] = {}
+        self._unused: list[int] = []
         self._lock = threading.Lock()
 
-    def take(self, request_digest: object) -> str:
-        with self._lock:
-            if repeated := [name for name, was in self._requests.items() if was == request_digest]:
-                return repeated[0]
-            event_id, number = self._first, 1
-            while event_id in self._requests:
-                number += 1
-                event_id = f"{self._first[:240]}:{number}"
-            self._requests[event_id] = request_digest
-            return event_id
+    def take(self, request: object) -> tuple[str, Callable[[], None] | None]:
+        """The id for a request, and what gives a new id back if its call is not billed."""
 
-    def give_back(self, event_id: str) -> None:
-        """The call was not made or cost nothing, so the next one may have its id."""
+        def give_back() -> None:
+            with self._lock:
+                if request in self._numbers:
+                    heapq.heappush(self._unused, self._numbers.pop(request))
+
         with self._lock:
-            self._requests.pop(event_id, None)
+            if is_new := request not in self._numbers:
+                unused = heapq.heappop(self._unused) if self._unused else len(self._numbers) + 1
+                self._numbers[request] = unused
+            number = self._numbers[request]
+        event_id = self._first if number == 1 else f"{self._first[:240]}:{number}"
+        return event_id, give_back if is_new else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,16 +92,18 @@ class Meter:
         return self.default_output_tokens or default_output_limit(model, bool(asks_to_reason))
 
     def turn(self, plan: Plan, request_digest: object = None) -> "MeteredTurn":
+        metering_seen.set()
         payer = self.payer()
         if self.max_input_tokens is not None:
             plan = replace(plan, max_input_tokens=self.max_input_tokens)
+        give_back = None
         if self.event_ids is not None:
-            event_id = self.event_ids.take(request_digest or object())
+            event_id, give_back = self.event_ids.take(request_digest or object())
         elif payer.runs:
             event_id = f"{payer.runs[-1].id}:{secrets.token_hex(8)}"
         else:
             event_id = str(uuid.uuid4())
-        return MeteredTurn(self, payer, plan, event_id)
+        return MeteredTurn(self, payer, plan, event_id, give_back or (lambda: None))
 
 
 class FrameworkCall(Block):
@@ -122,7 +126,14 @@ class FrameworkCall(Block):
 class MeteredTurn(Turn):
     """The turn of a call that the client intercepted, rather than one that the app reports."""
 
-    def __init__(self, meter: Meter, payer: Payer, plan: Plan, event_id: str) -> None:
+    def __init__(
+        self,
+        meter: Meter,
+        payer: Payer,
+        plan: Plan,
+        event_id: str,
+        give_back_id: Callable[[], None],
+    ) -> None:
         runtime = meter.runtime()
         shared = without_none(tenant=payer.tenant, user=payer.user, ttl_seconds=meter.ttl_seconds)
 
@@ -130,7 +141,7 @@ class MeteredTurn(Turn):
             return plan.hold_fields() | shared | {"event_id": event_id}
 
         super().__init__(runtime, hold(plan, event_id), payer.tags, plan.prompt_bytes)
-        self.payer, self.plan, self._event_ids = payer, plan, meter.event_ids
+        self.payer, self.plan, self._give_back_id = payer, plan, give_back_id
         self.so_far.provider_picks_model |= plan.provider_picks_model
         self._fallback_holds = [
             Turn(runtime, hold(each, f"{event_id[:230]}:fallback:{number}"), (), None)
@@ -155,7 +166,7 @@ class MeteredTurn(Turn):
         except BaseException:
             for spare in self._fallback_holds:
                 spare.finish()
-            self._give_back_event_id()
+            self._give_back_id()
             raise
 
     def note_error(self, error: BaseException | None) -> None:
@@ -165,10 +176,6 @@ class MeteredTurn(Turn):
         if error is not None and not self.answered and is_bad_call(error):
             self.release()
         super().note_error(error)
-
-    def _give_back_event_id(self) -> None:
-        if self._event_ids is not None:
-            self._event_ids.give_back(self.event_id)
 
     def _close(self, *, later: bool = False) -> Callable[[], None] | None:
         truncated = self._added_limit is not None and self.so_far.hit_output_limit
@@ -189,7 +196,7 @@ class MeteredTurn(Turn):
                 spare.finish_later() if later else spare.finish()
             send()
             if self.is_released:
-                self._give_back_event_id()
+                self._give_back_id()
             if isinstance(self.outcome, Receipt):
                 for run in self.payer.runs:
                     run.add_charge(self.outcome.charge)

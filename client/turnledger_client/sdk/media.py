@@ -65,7 +65,7 @@ def _image(body: Json, images_in: int, content: bytes, provider: str) -> Exchang
 
 def _speech(body: Json, content: bytes, provider: str) -> Exchange:
     model, text = body["model"], str(body.get("input"))
-    if not model.startswith("gpt-"):
+    if "gpt" not in model:
         plan = Plan(provider, model, len(text), 0, len(text))
         return Exchange(plan, content, lambda turn: _PricedByCharacter(turn, len(text)))
     prompt_bytes = len(f"{text}{body.get('instructions') or ''}".encode(errors="replace"))
@@ -90,6 +90,14 @@ class _PricedByCharacter(StreamReader):
 
 
 class _AudioFromEvents(Events):
+    _is_audio: bool | None = None
+
+    def feed(self, item: bytes) -> bytes:
+        # A compatible server may ignore `stream_format`. Its audio is passed on, and estimated.
+        if self._is_audio is None:
+            self._is_audio = not item.startswith((b"data", b"event", b": "))
+        return item if self._is_audio else super().feed(item)
+
     def for_app(self, raw: bytes, event: Json | None) -> bytes:
         return base64.b64decode(event.get("audio") or "") if event else b""
 
