@@ -7,9 +7,8 @@ from sqlalchemy import func, select
 
 from engine.billing import Billing
 from engine.core import deployment, set_aside
-from engine.core.models.guard import Budget, UnpaidTurn
+from engine.core.models.guard import UnpaidTurn
 from engine.core.models.tenants import Wallet
-from engine.core.periods import day_of
 from engine.errors import Unavailable
 from engine.metering import budget_alerts, unpaid
 from engine.reporting import digest, rollups
@@ -56,10 +55,7 @@ def _fold(billing: Billing, spans: list[Span]) -> None:
         digest.seal(tx, list(by_key))
         currency = deployment.load(tx).currency
         balance_alerts.watch(tx, currency, by_key.keys())
-        budgeted = select(Budget.tenant_key).where(Budget.tenant_key.in_(by_key)).distinct()
-        for key, tenant in tenants.by_keys(tx, tx.scalars(budgeted)).items():
-            users, today = rollups.users_in(tx, by_key[key]), day_of(billing.clock(), tenant.zone)
-            budget_alerts.watch(tx, currency, key, users, today)
+        budget_alerts.watch(tx, currency, spans, billing.clock())
 
 
 def collect_unpaid(billing: Billing) -> None:

@@ -19,7 +19,8 @@ JOB = "verify"
 FULL_PASS_EVERY = timedelta(days=1)
 # Books that are at fault are looked at sooner, so that a repair is noticed.
 AFTER_A_FAULT = timedelta(hours=1)
-_TENANTS_PER_RUN = 2000
+# A tenant takes some milliseconds however few its new rows are, so many of them take turns.
+_TENANTS_PER_RUN = 200
 _CHUNKS_PER_TENANT = 20
 
 _THEIRS = Verification.tenant_key == Wallet.tenant_key

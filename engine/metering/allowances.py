@@ -17,34 +17,44 @@ from engine.money import Currency, Nanos
 from engine.outcomes import Refused
 
 
-class _Asked(Struct, gc=False):
+class Asked(Struct, gc=False):
+    """A tenant, some of its end users, and its present day and month."""
+
     t: int
     users: list[str]
     today: date
     month: date
     month_end: date
 
+    @classmethod
+    def about(cls, tenant_key: int, users: list[str], today: date) -> "Asked":
+        return cls(tenant_key, users, today, month_of(today), next_month(month_of(today)))
 
+
+ASKED = """json_to_recordset(%(asked)s::json)
+    AS k (t int, users text[], today date, month date, month_end date)"""
 _THEIRS = f"tenant = {sharding.of('k.t')}"
-_IF_ASKED = "CASE WHEN end_user = ANY (k.users) THEN end_user END"
-# Three kinds of row: each budget that binds someone, with what the rollups say they have spent;
-# the usage that is not rolled up yet; and the live holds. The last two are read once for a tenant.
+# Each budget that binds the tenant `k` or one of its users, with what the rollups say they spent.
+CAPS = f"""
+    SELECT whose, period, amount, coalesce((
+        SELECT sum(charge) FROM usage_rollups
+        WHERE {_THEIRS} AND value = whose
+          AND facet = CASE WHEN whose = '' THEN 'all' WHEN period = 'day' THEN 'user_day'
+                           ELSE 'user_month' END
+          AND day >= CASE period WHEN 'day' THEN k.today ELSE k.month END
+          AND day < CASE period WHEN 'day' THEN k.today + 1 ELSE k.month_end END), 0) AS spent,
+        end_user
+    FROM unnest(k.users || ''::text) whose, LATERAL (
+        SELECT period, amount, end_user FROM budgets WHERE {_THEIRS}
+          AND end_user IN (whose, CASE WHEN whose <> '' THEN '{EACH_USER}' END) OFFSET 0) b"""
+# Beside the budgets, this reads the usage that is not rolled up yet, and the live holds. It goes
+# through each of those once for a tenant, however many of its users are asking.
 _READ = f"""
-    SELECT k.t, found.*
-    FROM json_to_recordset(%(asked)s::json)
-        AS k (t int, users text[], today date, month date, month_end date), LATERAL (
-        SELECT 'budget', whose, period, amount, (
-            SELECT sum(charge) FROM usage_rollups
-            WHERE {_THEIRS} AND value = whose
-              AND facet = CASE WHEN whose = '' THEN 'all' WHEN period = 'day' THEN 'user_day'
-                               ELSE 'user_month' END
-              AND day >= CASE period WHEN 'day' THEN k.today ELSE k.month END
-              AND day < CASE period WHEN 'day' THEN k.today + 1 ELSE k.month_end END)
-        FROM unnest(k.users || ''::text) whose, LATERAL (
-            SELECT period, amount FROM budgets WHERE {_THEIRS}
-              AND end_user IN (whose, CASE WHEN whose <> '' THEN '{EACH_USER}' END) OFFSET 0) b
+    SELECT k.t, found.* FROM {ASKED}, LATERAL (
+        SELECT 'budget', whose, period, amount, spent FROM ({CAPS}) caps
         UNION ALL
-        SELECT 'spent', {_IF_ASKED}, CASE day WHEN k.today THEN 'day' ELSE 'month' END, 0, sum(charge)
+        SELECT 'spent', CASE WHEN end_user = ANY (k.users) THEN end_user END,
+               CASE day WHEN k.today THEN 'day' ELSE 'month' END, 0, sum(charge)
         FROM (SELECT end_user, day, charge FROM usage_events WHERE {_THEIRS}
                 AND id > (SELECT rolled_id FROM rollup_marks WHERE {_THEIRS}) OFFSET 0) unrolled
         WHERE day >= k.month AND day < k.month_end GROUP BY 2, 3
@@ -96,19 +106,18 @@ def load(
     """For the tenants and end users of these calls, by tenant key."""
     if not calls:
         return {}
-    asked: dict[int, _Asked] = {}
+    asked: dict[int, Asked] = {}
     found: dict[int, Allowances] = {}
     for wallet, user in calls:
         if wallet.key not in asked:
-            month = month_of(today := day_of(now, wallet.zone))
-            asked[wallet.key] = _Asked(wallet.key, [], today, month, next_month(month))
+            asked[wallet.key] = Asked.about(wallet.key, [], day_of(now, wallet.zone))
             found[wallet.key] = Allowances(wallet.held)
         if user and user not in asked[wallet.key].users:
             asked[wallet.key].users.append(user)
     params = {"asked": as_json(list(asked.values())), "now": now}
     for key, what, user, period, amount, total in tx.plain.queue(_READ, params).rows:
         if what == "budget":
-            found[key].caps[user].append(_Cap(period, amount, total or 0))
+            found[key].caps[user].append(_Cap(period, amount, total))
         elif what == "held":
             found[key].held[user] += total
         else:

@@ -1,11 +1,9 @@
 """Daily and monthly caps, for a tenant or its end users. They refuse holds, never finished work."""
 
-from collections import defaultdict
 from collections.abc import Collection, Sequence
 from datetime import date
-from typing import NamedTuple
 
-from sqlalchemy import ARRAY, Text, any_, func, inspect, literal, select
+from sqlalchemy import func, inspect, select
 from sqlalchemy.dialects.postgresql import insert
 
 from engine.core.database import Tx
@@ -82,30 +80,6 @@ def spent_by(
     return totals
 
 
-class Cap(NamedTuple):
-    """A budget as it binds one end user, or the whole tenant."""
-
-    budget: Budget
-    whose: str
-    spent: Nanos
-
-
 def describe(currency: Currency, period: str, amount: Nanos, whose: str) -> str:
     kind = "daily" if period == "day" else "monthly"
     return f"the {kind} budget of {currency.say(amount)}" + (whose and f" for the end user {whose}")
-
-
-def caps(tx: Tx, tenant_key: int, users: Collection[str], today: date) -> dict[str, list[Cap]]:
-    """The budgets that bind each of these end users, and under `WHOLE_TENANT` those that bind
-    them all together. It takes three statements at most, however many users there are."""
-    named = Budget.end_user == any_(literal([WHOLE_TENANT, EACH_USER, *users], ARRAY(Text)))
-    binding: dict[tuple[date, date], list[tuple[Budget, str]]] = defaultdict(list)
-    for budget in tx.scalars(select(Budget).where(Budget.tenant_key == tenant_key, named)):
-        bound = users if budget.end_user == EACH_USER else [budget.end_user]
-        binding[budget.span(today)] += [(budget, whose) for whose in bound]
-    found: dict[str, list[Cap]] = defaultdict(list)
-    for span, pairs in binding.items():
-        totals = spent_by(tx, tenant_key, {whose for _, whose in pairs}, span)
-        for budget, whose in pairs:
-            found[whose].append(Cap(budget, whose, totals[whose]))
-    return found

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from datetime import UTC, date, datetime, timedelta
+from functools import cached_property
 from typing import Protocol, TypeVar
 
 from engine.pricing.rates import Rates
@@ -98,6 +99,14 @@ class ModelPrices:
                 return in_force(history, at)
         return self._first
 
+    @cached_property
+    def _constant(self) -> Version | None:
+        """Most models have one price, whatever the time and the size of the prompt."""
+        only, *others = self._everything()
+        if others or not isinstance(only, Version):
+            return None
+        return only if all(len(rates) == 1 for rates in only.by_tier.values()) else None
+
     def _everything(self) -> Iterator[Version | SameAs]:
         for history in self._histories:
             for each in history:
@@ -109,6 +118,9 @@ class ModelPrices:
         self, start: datetime, end: datetime, tier: str, max_input: int
     ) -> Iterator[Rates]:
         """All the rates that could apply to a turn of up to this size in this span."""
+        if self._constant is not None:
+            yield self._constant.on_tier(tier)[0]
+            return
         dated = list(self._everything())
         terms = [r.terms for v in dated if isinstance(v, Version) for r in v.on_tier(tier)]
         moments = {start, *(each.effective_from for each in dated)}

@@ -84,10 +84,11 @@ def facts(facet: str) -> str:
     return f"(SELECT * FROM {rolled(facet)} UNION ALL SELECT * FROM {unrolled(facet)}) facts"
 
 
-def users_in(tx: Tx, span: Span) -> set[str]:
-    sharding.route_to(tx, span.tenant)
-    named = f"SELECT DISTINCT end_user FROM ({SPANNED}) spanned WHERE end_user IS NOT NULL"
-    return {user for (user,) in tx.plain.tuples(named, span_params([span]))}
+def users_in(tx: Tx, spans: list[Span]) -> dict[int, list[str]]:
+    """The end users that each tenant's rows name."""
+    named = f"""SELECT tenant, array_agg(DISTINCT end_user) FROM ({SPANNED}) spanned
+                WHERE end_user IS NOT NULL GROUP BY tenant"""
+    return dict(tx.plain.tuples(named, span_params(spans)))
 
 
 def pending(tx: Tx) -> list[Span]:

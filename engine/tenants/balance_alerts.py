@@ -9,6 +9,7 @@ from engine.core.models.books import Entry
 from engine.core.models.guard import UnpaidTurn
 from engine.core.models.prices import RateCard
 from engine.core.models.tenants import Tenant, Wallet
+from engine.core.queries import among
 from engine.money import Currency, format_amount
 from engine.tenants import alerts
 from engine.tenants.alerts import Raised
@@ -49,7 +50,7 @@ def _crossings(tx: Tx, currency: Currency, tenant_keys: Collection[int]) -> Iter
             last_credit.where(Entry.balance_after >= threshold).scalar_subquery(),
         )
         .join(Tenant, Tenant.key == Wallet.tenant_key)
-        .where(Wallet.tenant_key.in_(tenant_keys), ~Wallet.postpaid, Wallet.last_seq > 0)
+        .where(among(Wallet.tenant_key, tenant_keys), ~Wallet.postpaid, Wallet.last_seq > 0)
         .where((Wallet.balance < func.greatest(threshold, minimum)) | owing)
     )
     for key, balance, low, owes, spent, credit, credit_above_low in found.all():
