@@ -18,11 +18,11 @@ from werkzeug.exceptions import (
 from werkzeug.middleware.proxy_fix import ProxyFix
 
 from engine import errors
+from portal import metrics
 from portal.api import openapi, problems, schemas
 from portal.api.operations import api
 from portal.context import runtime
 from portal.runtime import Runtime
-from portal.server import metrics
 from portal.web import access, downloads, formats, forms, pages, resubmission, stripe
 
 # A wheel carries the templates and static files inside the package; a checkout, beside it.

@@ -32,10 +32,10 @@ from engine.metering.requests import (
 from engine.money import format_amount
 from engine.outcomes import Billed, Duplicate, Held, Outcome, Refused, Released, Taken
 from engine.tenants.tenants import no_such_tenant
+from portal import metrics
 from portal.accounts.keys import Key
 from portal.api import problems, schemas
 from portal.runtime import Runtime
-from portal.server import metrics
 
 _ANSWER_SECONDS = 2 * PATIENCE_SECONDS
 

@@ -12,11 +12,10 @@ from engine.core.validation import check_name
 from engine.errors import Invalid
 from engine.money import parse_amount
 from engine.payments.purchases import Purchase
-from portal.accounts import links
-from portal.actions import limits, payments, prices, tenants
+from portal.actions import limits, payments, people, prices, tenants
 from portal.api import read, schemas
 from portal.api.operations import Call, operation
-from portal.context import absolute, runtime
+from portal.context import absolute
 from portal.web.stripe import back_to
 
 _PROBLEM = schemas.Problem
@@ -139,10 +138,7 @@ def start_topup(call: Call, new: schemas.NewTopup) -> tuple[int, Any]:
 )
 def create_portal_link(call: Call, new: schemas.NewPortalLink) -> tuple[int, Any]:
     """Make a link that signs a customer in, once, within five minutes."""
-    tenant = call.tenant()
-    with runtime().portal.transaction(tenant=tenant.key) as tx:
-        token, expires_at = links.create(tx, "portal", tenant=tenant.key, role=new.role)
-        call.record(tx, "portal link made", tenant, new.role)
+    token, expires_at = people.make_portal_link(call.actor, call.tenant(), new.role)
     return 201, schemas.PortalLink(absolute(url_for("auth.portal_link", token=token)), expires_at)
 
 

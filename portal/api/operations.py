@@ -13,7 +13,6 @@ from engine.core.models.tenants import Tenant
 from engine.core.validation import decode, explain
 from engine.errors import Invalid
 from engine.tenants import tenants
-from portal.accounts import audit_log
 from portal.accounts.keys import Key
 from portal.actions.actor import Actor
 from portal.api import problems
@@ -43,10 +42,6 @@ class Call:
         tenant = self.tenant()
         with runtime().portal.transaction(tenant=tenant.key, read_only=True, snapshot=True) as tx:
             yield tx, tenant
-
-    def record(self, tx: Tx, action: str, tenant: Tenant | None, detail: str) -> None:
-        key = tenant.key if tenant else None
-        audit_log.record(tx, f"key {self.key.id}", action, key, detail, request.remote_addr)
 
 
 @dataclass(frozen=True, slots=True)

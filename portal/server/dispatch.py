@@ -7,11 +7,12 @@ import msgspec
 from granian.rsgi import RSGIProtocolClosed, RSGIReadError, Scope
 
 from engine.errors import Problem
+from portal import metrics
 from portal.accounts.keys import Key
 from portal.api import ingest, problems
 from portal.app import create_app
 from portal.runtime import Runtime
-from portal.server import bodies, logs, metrics
+from portal.server import bodies, logs
 from portal.server.key_checks import KeyChecks
 from portal.server.wsgi import WsgiThreads, environ_of
 

@@ -9,10 +9,10 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from engine.admin import schema
 from engine.errors import NotFound, Problem
+from portal import metrics
 from portal.accounts import branding
 from portal.api import problems
 from portal.context import runtime
-from portal.server import metrics
 from portal.web.formats import brand
 
 blueprint = Blueprint("service", __name__)

@@ -7,9 +7,20 @@ from functools import cache
 import prometheus_client as prometheus
 from prometheus_client import multiprocess
 from prometheus_client.core import GaugeMetricFamily, Metric
+from sqlalchemy import ColumnElement, func, select
 
-from engine.core.database import Database
+from engine.audit import reconcile
+from engine.core import set_aside
+from engine.core.database import Database, Tx
+from engine.core.models.books import Verification
+from engine.core.models.deployment import Schedule
+from engine.core.models.guard import UnpaidTurn
+from engine.core.models.invoices import Collection
+from engine.core.models.rollups import RollupMark
+from engine.core.models.tenants import Wallet
+from engine.core.periods import utcnow
 from engine.errors import Unavailable
+from portal.notifications import outbox
 
 _ITEMS = prometheus.Counter(
     "turnledger_ingest_items", "Turns, events, holds and releases answered.", ["route", "status"]
@@ -35,16 +46,26 @@ def count_items(route: str, status: int, count: int) -> None:
     _items(route, status).inc(count)
 
 
-_GAUGES = {
-    "rows_not_rolled_up": """SELECT sum(last_id - rolled_id) FROM wallets
-                             JOIN rollup_marks USING (tenant)""",
-    "unpaid_turns": "SELECT count(*) FROM unpaid_turns",
-    "invoices_not_sent": "SELECT count(*) FROM invoice_collections WHERE next_attempt_at IS NOT NULL",
-    "messages_not_sent": "SELECT count(*) FROM outbox WHERE status = 'pending'",
-    "drifts": """SELECT jsonb_array_length(report -> 'drifts') FROM reconciliations
-                 ORDER BY ran_at DESC LIMIT 1""",
-    "worker_lag_seconds": "SELECT greatest(extract(epoch FROM now() - min(due_at)), 0) FROM schedules",
-}
+def _gauges(tx: Tx) -> dict[str, float]:
+    def count(*which: ColumnElement[bool]) -> int:
+        return tx.scalars(select(func.count()).where(*which)).one()
+
+    unrolled = select(func.sum(Wallet.last_id - RollupMark.rolled_id)).where(
+        Wallet.tenant_key == RollupMark.tenant_key
+    )
+    latest, now = reconcile.run(tx, None), utcnow()
+    next_due = tx.scalar(select(func.min(Schedule.due_at))) or now
+    return {
+        "rows_not_rolled_up": tx.scalar(unrolled) or 0,
+        "unpaid_turns": count(UnpaidTurn.charge > 0),
+        "invoices_not_sent": count(Collection.next_attempt_at.is_not(None)),
+        "messages_not_sent": count(outbox.PENDING),
+        "drifts": len(latest.drifts) if latest else 0,
+        "books_at_fault": count(Verification.fault.is_not(None)),
+        "items_set_aside": set_aside.count(tx),
+        "jobs_failing": count(Schedule.failing_since.is_not(None)),
+        "worker_lag_seconds": max((now - next_due).total_seconds(), 0),
+    }
 
 
 class _Books:
@@ -54,7 +75,7 @@ class _Books:
     def collect(self) -> Iterator[Metric]:
         try:
             with self._database.transaction(staff=True, read_only=True) as tx:
-                values = {name: tx.plain.value(sql) or 0 for name, sql in _GAUGES.items()}
+                values = _gauges(tx)
         except Unavailable:
             values = {}
         for name, value in (values | {"database_up": bool(values)}).items():
