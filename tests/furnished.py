@@ -64,6 +64,10 @@ def furnish(site, long=False):
         invoice = closing.close(site.runtime.payments, tenant, month, utcnow())[-1]
     with site.staff() as tx:
         tenants.set_postpaid(tx, tenant, False)
+    reason = "--reason", name("Counted twice"), "--from", "2025-01-01", "--to", "2099-01-01"
+    chosen = "--tenant", tenant.id, "--event-id", name("first"), "--reduce", "10", "--apply"
+    assert site.cli("correct", "--name", unique("twice"), *reason, *chosen).returncode == 0
+    [(correction_id,)] = site.sql("SELECT id FROM corrections WHERE tenant = %s", [tenant.key])
     invoicing.send_due(site.stripe_account)
     site.roll_up()
     fan_out.queue_alerts(site.runtime)
@@ -76,6 +80,7 @@ def furnish(site, long=False):
         "usage_id": billed.receipt.usage_id,
         "entry_id": billed.receipt.ledger_entry_id,
         "invoice_id": invoice.id,
+        "correction_id": correction_id,
         "period": f"{last:%Y-%m}",
         "key_id": keys.id_of(key),
         "endpoint_id": endpoint.id,

@@ -30,7 +30,7 @@ ALLOWED = {
             """auth.home account.page account.change_password account.enable_two_step
             account.disable_two_step overview.page history.usage_list history.usage_csv
             history.usage_detail history.ledger_list history.ledger_csv history.ledger_detail
-            documents.invoice_list documents.invoice_detail documents.pay_invoice
+            documents.invoice_list documents.invoice_detail documents.pay_invoice corrections.detail
             documents.statement_list history.summary_csv
             documents.statement documents.statement_pdf topups.page topups.detail topups.receipt
             prices.page limits.page team.page account.renew_recovery_codes""",
@@ -68,7 +68,8 @@ SCOPES = {
         (
             "read",
             """get_tenant get_wallet list_ledger list_usage summarise_usage list_topups
-            get_topup list_invoices list_budgets""",
+            get_topup list_invoices list_corrections list_corrected_usage
+            list_budgets""",
         ),
         ("manage", "start_topup create_portal_link set_budget remove_budget"),
         (
@@ -155,7 +156,7 @@ def test_another_tenants_ids_are_unknown_under_ones_own_path(world):
             reply = owner.request(method, path, data={"csrf_token": owner.token(), "role": "none"})
             assert reply.status_code == 404, path
             tried += 1
-    assert tried == 8
+    assert tried == 9
 
 
 @pytest.mark.parametrize("scope", ["ingest", "read", "manage"])

@@ -37,6 +37,9 @@ ALLOWED = {
         alerts: select, insert;
         auto_topups: select, update (capped_until paused);
         budgets: select;
+        corrected_rows: select;
+        correction_sums: select;
+        corrections: select;
         deployment: select (created_at currency payments);
         exchange_rates: select;
         holds: select, insert, update, delete;
@@ -87,6 +90,9 @@ ALLOWED = {
         auto_topups: select, insert, update, delete;
         branding: select, insert, update, delete;
         budgets: select, insert, update, delete;
+        corrected_rows: select;
+        correction_sums: select;
+        corrections: select;
         deployment: select;
         exchange_rates: select, insert;
         holds: select;

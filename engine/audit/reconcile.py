@@ -215,7 +215,8 @@ def _invoices(tx: Tx, tenants: dict[int, Tenant]) -> Iterator[Drift]:
                 yield Drift(key, "invoice", f"invoice {invoice.id}", "its events", off)
             if off := invoice.carried_in - (previous.carried_out if previous else 0):
                 yield Drift(key, "invoice", f"the carry into {invoice.id}", "what was left", off)
-            accrued -= invoice.total
+            given_back = sum(line.amount for line in lines if line.correction_id)
+            accrued -= invoice.total - given_back
             previous = invoice
         uninvoiced = tx.plain.value(
             """SELECT coalesce(sum(charge), 0) FROM usage_events

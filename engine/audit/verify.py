@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from sqlalchemy import select
 
+from engine.audit import given_credit
 from engine.core import ids
 from engine.core.database import Database, Tx
 from engine.core.models.tenants import Tenant
@@ -198,8 +199,12 @@ def check(
         wallet = tx.plain.tuples(_WALLET, key, hot=True)
         unpaid = tx.plain.tuples(_PAYMENTS, key, hot=True)
         cards = rate_cards.timeline(tx, tenant.key)
+        # A correction can have a million rows, so they are read once in each full pass.
+        given = None if at.checked_id else given_credit.first_fault(tx, tenant.key)
     if not wallet:
         return fault("the wallet", "is missing")
+    if given:
+        return fault(*given)
     [(balance, last_id, last_seq, accrued, highest, lowest)] = wallet
     if lowest is not None or (highest or 0) > last_id:
         return fault(

@@ -7,9 +7,9 @@ import re
 import secrets
 from datetime import date
 
-USAGE, ENTRY, TOPUP, INVOICE = "use", "led", "top", "inv"
+USAGE, ENTRY, TOPUP, INVOICE, CORRECTION = "use", "led", "top", "inv", "cor"
 
-_ID = re.compile(r"(use|led|top|inv)_([0-7][0-9a-f]{7})([1-9a-f][0-9a-f]{0,14})")
+_ID = re.compile(r"(use|led|top|inv|cor)_([0-7][0-9a-f]{7})([1-9a-f][0-9a-f]{0,14})")
 
 
 def public(prefix: str, tenant: int, number: int) -> str:
@@ -28,8 +28,12 @@ def number(text: str, prefix: str, tenant: int) -> int | None:
     return parts[2] if parts and parts[:2] == (prefix, tenant) else None
 
 
+def new(prefix: str, tenant: int) -> str:
+    return public(prefix, tenant, 2**56 + secrets.randbits(59))
+
+
 def new_topup(tenant: int) -> str:
-    return public(TOPUP, tenant, 2**56 + secrets.randbits(59))
+    return new(TOPUP, tenant)
 
 
 def invoice(tenant: int, period: date) -> str:

@@ -11,6 +11,7 @@ from sqlalchemy import func, select
 
 from engine.core import deployment
 from engine.core.database import Database, Tx
+from engine.core.models.corrections import Correction, CorrectionSum
 from engine.core.models.invoices import Collection, Invoice, Line
 from engine.core.models.tenants import Tenant, Wallet
 from engine.core.periods import DAY, day_of, month_of, next_month, previous_month, start_of
@@ -45,6 +46,30 @@ def _lines(tx: Tx, which: str, params: dict[str, object]) -> list[Line]:
 
 
 def claimed(
+    tx: Tx, tenant: Tenant, previous: Invoice | None, period: date, cutoff: int
+) -> list[Line]:
+    """The lines of the invoice that follows `previous`."""
+    return _usage(tx, tenant, previous, period, cutoff) + _corrections(tx, tenant.key, previous)
+
+
+def _corrections(tx: Tx, tenant_key: int, previous: Invoice | None) -> list[Line]:
+    """Those that were made while `previous` was the latest invoice."""
+    closed_until = next_month(previous.period) if previous else None
+    first_month = select(func.min(CorrectionSum.month)).where(
+        CorrectionSum.tenant_key == tenant_key, CorrectionSum.correction_id == Correction.id
+    )
+    made = select(Correction, first_month.scalar_subquery()).where(
+        Correction.tenant_key == tenant_key,
+        Correction.postpaid,
+        Correction.closed_until.is_not_distinct_from(closed_until),
+    )
+    return [
+        Line(month, f"Correction: {c.reason}", False, None, c.count, c.count, -c.amount, c.id)
+        for c, month in tx.execute(made.order_by(Correction.created_at, Correction.id))
+    ]
+
+
+def _usage(
     tx: Tx, tenant: Tenant, previous: Invoice | None, period: date, cutoff: int
 ) -> list[Line]:
     """Every row up to `cutoff` that occurred before the month ended and is on no earlier invoice."""
@@ -101,7 +126,7 @@ def close(database: Database, tenant: Tenant, period: date, now: datetime) -> li
             if previous and previous.period >= period:
                 return []
             seen = tx.get_one(Wallet, tenant.key).last_id
-            lines = claimed(tx, tenant, previous, period, seen)
+            lines = _usage(tx, tenant, previous, period, seen)
 
         with database.transaction() as tx:
             wallet = wallets.lock(tx, tenant.key)
@@ -114,12 +139,13 @@ def close(database: Database, tenant: Tenant, period: date, now: datetime) -> li
             months = {line.month for line in lines if not previous or line.month > previous.period}
             began = wallet.postpaid_since or tenant.created_at
             was_postpaid = wallet.postpaid and began < start_of(end, tenant.zone)
-            if was_postpaid or (lines and not months):
+            given_back = _corrections(tx, tenant.key, previous)
+            if was_postpaid or ((lines or given_back) and not months):
                 months.add(period)
             issued = []
             for month in sorted(months):
-                own = [line for line in lines if line.month <= month]
-                lines = [line for line in lines if line.month > month]
+                own = [line for line in lines if line.month <= month] + given_back
+                lines, given_back = [line for line in lines if line.month > month], []
                 issued.append(previous := _issue(tx, wallet, previous, month, own, now))
             return issued
     raise Unavailable("other closes of this tenant kept coming first")
@@ -147,7 +173,7 @@ def _issue(
     tx.flush()
     if due:
         tx.add(Collection(tenant_key=wallet.tenant_key, period=period, next_attempt_at=func.now()))
-    if total or due:
+    if lines or due:
         alerts.announce(
             tx,
             wallet.tenant_key,
@@ -164,17 +190,11 @@ def _issue(
 
 def billable(tx: Tx) -> list[tuple[Tenant, date | None]]:
     """Tenants that are postpaid or have postpaid usage to invoice, and how far each is closed."""
-    invoiced = (
-        select(Invoice.tenant_key, func.sum(Invoice.total).label("total"))
-        .group_by(Invoice.tenant_key)
-        .subquery()
-    )
     found = tx.execute(
         select(Tenant, Wallet.closed_until)
         .select_from(Wallet)
         .join(Tenant, Tenant.key == Wallet.tenant_key)
-        .outerjoin(invoiced, invoiced.c.tenant_key == Wallet.tenant_key)
-        .where(Wallet.postpaid | (Wallet.accrued > func.coalesce(invoiced.c.total, 0)))
+        .where(Wallet.postpaid | ((Wallet.accrued > 0) & (wallets.UNBILLED != 0)))
         .order_by(Tenant.id)
     )
     return [(tenant, closed_until) for tenant, closed_until in found]

@@ -15,6 +15,7 @@ from engine.core.models.tenants import Tenant, Wallet
 from engine.core.periods import previous_month
 from engine.money import Nanos
 from engine.reporting.revenue import RevenueReader
+from engine.tenants import wallets
 
 ORDERS = ("id", "this_month", "last_month", "balance", "owed")
 
@@ -92,19 +93,19 @@ class Accounts:
     def of(self, keys: Sequence[int]) -> list[Account]:
         """In the order given."""
         tx = self._tx
-        both = select(Tenant, Wallet).where(Wallet.tenant_key == Tenant.key, Tenant.key.in_(keys))
+        both = select(Tenant, Wallet, wallets.UNBILLED).where(
+            Wallet.tenant_key == Tenant.key, Tenant.key.in_(keys)
+        )
         this, last = (self._revenue.charges(month, keys) for month in self._months.values())
-        totals = select(Invoice.tenant_key, func.sum(Invoice.total)).group_by(Invoice.tenant_key)
-        invoiced = dict(tx.execute(totals.where(Invoice.tenant_key.in_(keys))).all())
         found = {
             tenant.key: Account(
                 tenant,
                 wallet,
                 this.get(tenant.key, 0),
                 last.get(tenant.key, 0),
-                wallet.accrued - invoiced.get(tenant.key, 0),
+                unbilled,
                 self.debts[tenant.key],
             )
-            for tenant, wallet in tx.execute(both)
+            for tenant, wallet, unbilled in tx.execute(both)
         }
         return [found[key] for key in keys]

@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import date
 
-from sqlalchemy import Date, and_, cast, func, select
+from sqlalchemy import ColumnElement, Date, cast, func, select
 
 from engine.core.database import Tx
+from engine.core.models.corrections import Correction
 from engine.core.models.guard import UnpaidTurn
 from engine.core.models.invoices import Invoice
-from engine.core.models.payments import Payment, Topup
+from engine.core.models.payments import Payment, Purpose, Topup
 from engine.core.models.tenants import Tenant, Wallet
 from engine.core.plain_sql import as_json
 from engine.money import Nanos
@@ -21,7 +22,7 @@ from engine.reporting.filters import FIRST_DAY, LAST_DAY
 
 @dataclass(frozen=True, slots=True)
 class Revenue:
-    """Meter events have a sale price and no provider cost."""
+    """Net of corrections. Meter events have a sale price and no provider cost."""
 
     key: str
     count: int
@@ -84,10 +85,14 @@ class RevenueReader:
         limit: int | None = None,
         only: list[str] | None = None,
     ) -> list[Revenue]:
+        corrected = "item" if grouping == "model" else "tenant::text"
         rows = self._tx.plain.tuples(
             f"""SELECT {key}, sum(count), sum(estimates), sum(charge), sum(cost) FROM (
                     SELECT * FROM revenue_rollups UNION ALL
-                    SELECT * FROM json_populate_recordset(NULL::revenue_rollups, %(unrolled)s)) r
+                    SELECT * FROM json_populate_recordset(NULL::revenue_rollups, %(unrolled)s)
+                    UNION ALL
+                    SELECT %(grouping)s, month, {corrected}, 0, 0, -amount, -cost
+                    FROM correction_sums) r
                 WHERE grouping = %(grouping)s AND month BETWEEN %(first)s AND %(last)s
                       {"" if only is None else "AND key = ANY (%(only)s::text[])"}
                 GROUP BY 1 ORDER BY {order} OFFSET %(offset)s LIMIT %(limit)s""",
@@ -114,30 +119,38 @@ def _renamed(rows: list[Revenue], name_of: Callable[[str], str]) -> list[Revenue
 
 @dataclass(frozen=True, slots=True)
 class Takings:
-    """Top-ups confirmed in a UTC month: credit = cash + promotions. Tax is neither."""
+    """Top-ups confirmed in a UTC month: credit = cash + promotions + moved in + corrections.
+
+    Tax is none of these.
+    """
 
     month: date
     cash: Nanos
     promotions: Nanos
     tax: Nanos
     reversed: Nanos
+    moved_in: Nanos
+    corrections: Nanos
 
 
 def takings(tx: Tx) -> list[Takings]:
     in_utc = func.timezone("UTC", Payment.confirmed_at)
     month = cast(func.date_trunc("month", in_utc), Date).label("month")
     undone = Topup.refunded + Topup.disputed
-    reversal = and_(
-        Topup.tenant_key == Payment.tenant_key, Topup.id == Payment.topup_id, undone > 0
-    )
+
+    def unpaid_for(*purposes: Purpose) -> ColumnElement[Nanos]:
+        return func.coalesce(func.sum(Payment.discount).filter(Topup.purpose.in_(purposes)), 0)
+
     sums = select(
         month,
         func.sum(Payment.paid - Payment.tax),
-        func.sum(Payment.discount),
+        unpaid_for(Purpose.PURCHASE, Purpose.PLAN),
         func.sum(Payment.tax),
-        func.coalesce(func.sum(undone), 0),
+        func.sum(undone),
+        unpaid_for(Purpose.OPENING),
+        unpaid_for(Purpose.CORRECTION),
     )
-    by_month = sums.outerjoin_from(Payment, Topup, reversal).group_by(month).order_by(month.desc())
+    by_month = sums.join_from(Payment, Topup).group_by(month).order_by(month.desc())
     return [Takings(*row) for row in tx.execute(by_month)]
 
 
@@ -158,7 +171,8 @@ def position(tx: Tx) -> Position:
     unspent, overdrawn, accrued = (total or 0 for total in tx.execute(in_wallets).one())
     unpaid = tx.scalar(select(func.sum(UnpaidTurn.charge))) or 0
     invoiced = tx.scalar(select(func.sum(Invoice.total))) or 0
-    return Position(unspent, -overdrawn, unpaid, accrued - invoiced)
+    given_back = tx.scalar(select(func.sum(Correction.amount)).where(Correction.postpaid)) or 0
+    return Position(unspent, -overdrawn, unpaid, accrued - given_back - invoiced)
 
 
 def balances(tx: Tx) -> list[tuple[str, str, Nanos]]:

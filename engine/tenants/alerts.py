@@ -21,6 +21,7 @@ INVOICE_OVERDUE = "invoice.overdue"
 INVOICE_WAITING = "invoice.waiting"
 AUTO_TOPUP_CAPPED = "auto_topup.capped"
 AUTO_TOPUP_PAUSED = "auto_topup.paused"
+USAGE_CORRECTED = "usage.corrected"
 STRIPE_REFUSED = "stripe.refused"
 BOOKS_AT_FAULT = "verify.fault"
 DRIFT_FOUND = "reconciliation.drift"
@@ -30,7 +31,7 @@ DRIFT_FOUND = "reconciliation.drift"
 class Kind:
     """How a kind of alert is emailed. It goes to the tenant or, `for_staff`, to the operators.
 
-    The email links to the top-up or invoice that the alert's data names, and otherwise to `page`.
+    The email links to the top-up, invoice or correction that its data names, or else to `page`.
     """
 
     subject: str
@@ -50,6 +51,7 @@ KINDS = {
     INVOICE_WAITING: Kind("An invoice is waiting for your details"),
     AUTO_TOPUP_CAPPED: Kind("Auto top-up has reached its cap", "topup"),
     AUTO_TOPUP_PAUSED: Kind("Auto top-up is paused", "topup"),
+    USAGE_CORRECTED: Kind("Some charges have been corrected"),
     STRIPE_REFUSED: Kind("Stripe refused a request", for_staff=True),
     BOOKS_AT_FAULT: Kind("A fault in the books", "reconciliation", for_staff=True),
     DRIFT_FOUND: Kind("Drift found", "reconciliation", for_staff=True),

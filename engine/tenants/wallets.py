@@ -6,10 +6,20 @@ from datetime import datetime
 from sqlalchemy import func, select
 
 from engine.core.database import Tx
+from engine.core.models.corrections import Correction
 from engine.core.models.guard import Hold, UnpaidTurn
 from engine.core.models.invoices import Invoice
 from engine.core.models.tenants import Wallet
 from engine.money import Nanos
+
+_INVOICED = select(func.coalesce(func.sum(Invoice.total), 0)).where(
+    Invoice.tenant_key == Wallet.tenant_key
+)
+_GIVEN_BACK = select(func.coalesce(func.sum(Correction.amount), 0)).where(
+    Correction.tenant_key == Wallet.tenant_key, Correction.postpaid
+)
+# For a query of wallets: what the next invoices will total, net of corrections.
+UNBILLED = Wallet.accrued - _GIVEN_BACK.scalar_subquery() - _INVOICED.scalar_subquery()
 
 
 def lock(tx: Tx, tenant_key: int) -> Wallet:
@@ -42,16 +52,13 @@ def standing(tx: Tx, tenant_key: int, now: datetime) -> Standing:
     unpaid = select(func.coalesce(func.sum(UnpaidTurn.charge), 0)).where(
         UnpaidTurn.tenant_key == tenant_key
     )
-    invoiced = select(func.coalesce(func.sum(Invoice.total), 0)).where(
-        Invoice.tenant_key == tenant_key
-    )
     figures = select(
         Wallet.postpaid,
         Wallet.suspended,
         Wallet.balance,
         held.scalar_subquery(),
         unpaid.scalar_subquery(),
-        Wallet.accrued - invoiced.scalar_subquery(),
+        UNBILLED,
         Wallet.last_id,
         Wallet.rate_card,
     )

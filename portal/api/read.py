@@ -5,6 +5,7 @@ from typing import Any
 
 from engine.core.database import Tx
 from engine.core.models.books import Usage
+from engine.core.models.corrections import CorrectedRow, Correction
 from engine.core.models.guard import Budget
 from engine.core.models.invoices import Invoice
 from engine.core.models.payments import Purpose, Topup
@@ -17,7 +18,7 @@ from engine.metering import budgets
 from engine.metering.requests import Request
 from engine.money import format_amount, plain
 from engine.payments import topups as topup_rows
-from engine.reporting import business, ledger, model_names, summary, usage
+from engine.reporting import business, corrections, ledger, model_names, summary, usage
 from engine.reporting.filters import Filter
 from engine.reporting.model_names import ModelNames
 from engine.tenants import wallets
@@ -47,7 +48,7 @@ def tenant_view(tx: Tx, tenant: Tenant) -> schemas.Tenant:
     return tenant_views(tx, [tenant])[0]
 
 
-def topup_view(topup: Topup) -> schemas.Topup:
+def topup_view(topup: Topup, correction: Correction | None = None) -> schemas.Topup:
     status: Any = topup.status
     return schemas.Topup(
         topup.id,
@@ -62,6 +63,7 @@ def topup_view(topup: Topup) -> schemas.Topup:
         topup.created_at,
         Purpose(topup.purpose),
         topup.state,
+        correction.id if correction else None,
     )
 
 
@@ -74,7 +76,9 @@ def budget_listing(tx: Tx, tenant: Tenant) -> Listing[schemas.Budget]:
     return Listing([budget_view(budget) for budget in budgets.of_tenant(tx, tenant.key)], None)
 
 
-def _usage_view(row: Usage, names: ModelNames, invoice: Invoice | None) -> schemas.UsageRow:
+def _usage_view(
+    row: Usage, names: ModelNames, invoice: Invoice | None, corrected: CorrectedRow | None
+) -> schemas.UsageRow:
     return schemas.UsageRow(
         row.public_id,
         row.event_id,
@@ -94,7 +98,25 @@ def _usage_view(row: Usage, names: ModelNames, invoice: Invoice | None) -> schem
         row.end_user,
         list(row.tags or ()),
         names[row.item] if row.tokens else None,
+        format_amount(corrected.amount) if corrected else None,
+        corrected.correction_id if corrected else None,
     )
+
+
+def _usage_views(
+    tx: Tx, tenant: Tenant, names: ModelNames, rows: list[Usage]
+) -> list[schemas.UsageRow]:
+    closed = invoices.of_tenant(tx, tenant.key)
+    corrected = corrections.of_rows(tx, tenant.key, (row.id for row in rows))
+    return [
+        _usage_view(row, names, invoices.holding(closed, row), corrected.get(row.id))
+        for row in rows
+    ]
+
+
+def _topup_views(tx: Tx, tenant: Tenant, rows: list[Topup]) -> list[schemas.Topup]:
+    made = corrections.of_topups(tx, tenant.key, (topup.id for topup in rows))
+    return [topup_view(topup, made.get(topup.id)) for topup in rows]
 
 
 def _invoice_view(standing: invoices.InvoiceStanding) -> schemas.Invoice:
@@ -117,11 +139,12 @@ def _invoice_view(standing: invoices.InvoiceStanding) -> schemas.Invoice:
         [
             schemas.InvoiceLine(
                 f"{line.month:%Y-%m}",
-                line.month < invoice.period,
+                line.adjusts(invoice.period),
                 line.item,
                 line.units,
                 None if line.unit_price is None else plain(line.unit_price),
                 format_amount(line.amount),
+                line.correction_id,
             )
             for line in invoice.read_lines()
         ],
@@ -197,9 +220,7 @@ def list_usage(call: Call, query: schemas.UsageQuery) -> tuple[int, Any]:
     with call.reading() as (tx, tenant):
         names, wanted = _usage_filter(tx, tenant, query)
         page = usage.page(tx, tenant, wanted, Window(query.limit, query.cursor))
-        closed = invoices.of_tenant(tx, tenant.key)
-    rows = [_usage_view(row, names, invoices.holding(closed, row)) for row in page.rows]
-    return 200, Listing(rows, page.older)
+        return 200, Listing(_usage_views(tx, tenant, names, page.rows), page.older)
 
 
 @operation(
@@ -229,14 +250,14 @@ def list_topups(call: Call, query: schemas.Paging) -> tuple[int, Any]:
     """List top-ups."""
     with call.reading() as (tx, tenant):
         page = topup_rows.page(tx, tenant.key, Window(query.limit, query.cursor))
-    return 200, Listing([topup_view(topup) for topup in page.rows], page.older)
+        return 200, Listing(_topup_views(tx, tenant, page.rows), page.older)
 
 
 @operation("GET /tenants/{tenant}/topups/{id}", "read", Request, {200: schemas.Topup})
 def get_topup(call: Call, _: Request) -> tuple[int, Any]:
     """Read a top-up."""
     with call.reading() as (tx, tenant):
-        return 200, topup_view(topup_rows.get(tx, tenant.key, call.path["id"]))
+        return 200, _topup_views(tx, tenant, [topup_rows.get(tx, tenant.key, call.path["id"])])[0]
 
 
 @operation(
@@ -251,6 +272,45 @@ def list_invoices(call: Call, query: schemas.Paging) -> tuple[int, Any]:
     shown = found[: query.limit]
     cursor = f"{shown[-1].invoice.period:%Y%m}" if len(found) > len(shown) else None
     return 200, Listing([_invoice_view(each) for each in shown], cursor)
+
+
+@operation(
+    "GET /tenants/{tenant}/corrections", "read", schemas.Paging, {200: Listing[schemas.Correction]}
+)
+def list_corrections(call: Call, query: schemas.Paging) -> tuple[int, Any]:
+    """List corrections of charges."""
+    with call.reading() as (tx, tenant):
+        page = corrections.page(tx, tenant.key, Window(query.limit, query.cursor))
+        invoiced = [corrections.invoice_of(tx, each) for each in page.rows]
+    listed = [
+        schemas.Correction(
+            c.id,
+            c.reason,
+            c.count,
+            format_amount(c.amount),
+            c.topup_id,
+            i.id if i else None,
+            c.created_at,
+        )
+        for c, i in zip(page.rows, invoiced, strict=True)
+    ]
+    return 200, Listing(listed, page.older)
+
+
+@operation(
+    "GET /tenants/{tenant}/corrections/{correction_id}/usage",
+    "read",
+    schemas.Paging,
+    {200: Listing[schemas.UsageRow]},
+)
+def list_corrected_usage(call: Call, query: schemas.Paging) -> tuple[int, Any]:
+    """List the usage that a correction corrects."""
+    with call.reading() as (tx, tenant):
+        correction = corrections.get(tx, tenant.key, call.path["correction_id"])
+        page = corrections.rows(tx, correction, Window(query.limit, query.cursor))
+        names, _ = _usage_filter(tx, tenant, schemas.UsageQuery())
+        rows = _usage_views(tx, tenant, names, [row for row, _ in page.rows])
+    return 200, Listing(rows, page.older)
 
 
 @operation("GET /tenants/{tenant}/budgets", "read", Request, {200: Listing[schemas.Budget]})

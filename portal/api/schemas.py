@@ -295,6 +295,8 @@ class UsageRow(Struct):
     user: str | None
     tags: list[str]
     canonical_model: Annotated[str | None, Meta(description="The name that reports use.")]
+    corrected: Annotated[Amount | None, Meta(description="What was given back of the charge.")]
+    correction_id: str | None
 
 
 class UsageGroup(Struct):
@@ -321,6 +323,7 @@ class Topup(Struct):
     created_at: datetime
     purpose: Purpose
     state: TopupState
+    correction_id: str | None
 
 
 class InvoiceLine(Struct):
@@ -332,6 +335,7 @@ class InvoiceLine(Struct):
     units: int
     unit_price: Amount | None
     amount: Amount
+    correction_id: str | None
 
 
 class Invoice(Struct):
@@ -351,6 +355,18 @@ class Invoice(Struct):
     due_at: datetime | None
     url: str | None
     lines: list[InvoiceLine]
+
+
+class Correction(Struct):
+    """Prepaid rows come back as a top-up. Postpaid rows come off the next invoice."""
+
+    id: str
+    reason: str
+    count: int
+    amount: Amount
+    topup_id: str | None
+    invoice_id: str | None
+    created_at: datetime
 
 
 class PortalLink(Struct):

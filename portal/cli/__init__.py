@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from engine.errors import Problem
-from portal.cli import access, books, database, doctor, imports, pins, prices, running
+from portal.cli import access, books, database, doctor, imports, owner_credit, pins, prices, running
 
 
 class _Program(click.Group):
@@ -27,6 +27,6 @@ def main() -> None:
     """A billing portal for metered LLM use. Settings are TURNLEDGER_* variables."""
 
 
-for module in (access, books, database, doctor, imports, pins, prices, running):
+for module in (access, books, database, doctor, imports, owner_credit, pins, prices, running):
     for command in module.COMMANDS:
         main.add_command(command)

@@ -72,7 +72,7 @@ def import_(
     from portal.importer.sender import Sender
     from portal.importer.source import Table
 
-    options = Options(timezone=_zone(timezone), mapped=_pairs(maps), **reading)
+    options = Options(timezone=_zone(timezone), mapped=pairs(maps), **reading)
     sender = None if dry_run else Sender(url, key or "", retry_for, _note)
     with run.opened(file, options, refused) as job:
         if isinstance(job.source, Table) and job.source.header_line > 1:
@@ -107,11 +107,11 @@ def _zone(name: str | None) -> "ZoneInfo | None":
     raise Invalid(f"--timezone {name} is not an IANA name, such as UTC or Europe/Berlin")
 
 
-def _pairs(maps: tuple[str, ...]) -> dict[str, str]:
-    pairs = [text.rpartition("=") for text in maps]
-    if not all(column for column, _, _ in pairs):
+def pairs(maps: tuple[str, ...]) -> dict[str, str]:
+    split = [text.rpartition("=") for text in maps]
+    if not all(column for column, _, _ in split):
         raise Invalid("--map takes COLUMN=FIELD, such as --map 'Customer=tenant'")
-    return {column: field for column, _, field in pairs}
+    return {column: field for column, _, field in split}
 
 
 def _report(job: "Import", dry_run: bool) -> None:

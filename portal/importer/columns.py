@@ -1,7 +1,9 @@
 """Which field of the API a column, or a key of a JSON line, stands for."""
 
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import ClassVar
 
 from engine.errors import Invalid
 from portal.importer.options import Options, Unclear, quote
@@ -10,54 +12,35 @@ from portal.importer.options import Options, Unclear, quote
 LINE, REASON = "import_line", "import_reason"
 IGNORED = ""
 
-_SPELLINGS = {
-    "tenant": "tenant_id",
-    "event_id": "",
-    "occurred_at": "timestamp time date datetime",
-    "user": "user_id end_user",
-    "tags": "tag",
-    "provider": "",
-    "model": "",
-    "service_tier": "tier",
-    "usage": "usage_metadata",
-    "tokens": "",
-    "input": "input_tokens tokens_input tokens_in uncached_input_tokens",
-    "prompt_tokens": "",
-    "cache_read": "cache_read_tokens tokens_cache_read cache_read_input_tokens cached_tokens "
-    "cached_input_tokens input_cached_tokens",
-    "cache_write": "cache_write_tokens tokens_cache_write cache_write_input_tokens "
-    "cache_creation_tokens cache_creation_input_tokens",
-    "output": "output_tokens tokens_output tokens_out completion_tokens",
-    "prompt_bytes": "",
-    "completion_bytes": "",
-    "event_type": "meter",
-    "units": "quantity",
-}
-
 
 def fold(name: str) -> str:
     return re.sub(r"[\s_.\-‐‑–\u200b]+", "", name).casefold()
 
 
-_FIELDS = {
-    fold(spelling): field
-    for field, others in _SPELLINGS.items()
-    for spelling in (field, *others.split())
-}
+class Columns(ABC):
+    """`SPELLINGS` has each field's other names. A line that names `KEY` and one more is the header."""
 
+    SPELLINGS: ClassVar[dict[str, str]]
+    KEY: ClassVar[str]
+    EXAMPLE: ClassVar[str]
 
-class Columns:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._mapped: dict[str, str] = {}
+        self._listed = ", ".join(self.SPELLINGS)
+        known = {
+            fold(spelling): field
+            for field, others in self.SPELLINGS.items()
+            for spelling in (field, *others.split())
+        }
         for name, target in options.mapped.items():
-            if fold(target) not in _FIELDS:
+            if fold(target) not in known:
                 raise Invalid(
-                    f"--map: {quote(target)} is not a field; the fields are {', '.join(_SPELLINGS)}"
+                    f"--map: {quote(target)} is not a field; the fields are {self._listed}"
                 )
-            self._mapped[fold(name)] = _FIELDS[fold(target)]
+            self._mapped[fold(name)] = known[fold(target)]
         ignored = dict.fromkeys(map(fold, (LINE, REASON, *options.ignored)), IGNORED)
-        self._fields = _FIELDS | self._mapped | ignored
+        self._fields = known | self._mapped | ignored
 
     def field(self, name: str) -> str | None:
         return self._fields.get(fold(name))
@@ -67,7 +50,7 @@ class Columns:
         if unknown := [name for name in names if self.field(name) is None]:
             raise Unclear(
                 f"unknown column {', '.join(map(quote, unknown[:10]))}: rename it, or give "
-                f"--map 'COLUMN=FIELD' or --ignore 'COLUMN'. The fields are {', '.join(_SPELLINGS)}"
+                f"--map 'COLUMN=FIELD' or --ignore 'COLUMN'. The fields are {self._listed}"
             )
         fields = [self._fields[fold(name)] for name in names]
         named: dict[str, str] = {}
@@ -78,6 +61,42 @@ class Columns:
                     "remove or --ignore one, or join them if each holds a part"
                 )
             named[field] = name
+        return fields
+
+    @abstractmethod
+    def require(self, fields: Sequence[str]) -> None:
+        """Refuse a header under which no row could be used."""
+
+
+class UsageColumns(Columns):
+    SPELLINGS: ClassVar = {
+        "tenant": "tenant_id",
+        "event_id": "",
+        "occurred_at": "timestamp time date datetime",
+        "user": "user_id end_user",
+        "tags": "tag",
+        "provider": "",
+        "model": "",
+        "service_tier": "tier",
+        "usage": "usage_metadata",
+        "tokens": "",
+        "input": "input_tokens tokens_input tokens_in uncached_input_tokens",
+        "prompt_tokens": "",
+        "cache_read": "cache_read_tokens tokens_cache_read cache_read_input_tokens cached_tokens "
+        "cached_input_tokens input_cached_tokens",
+        "cache_write": "cache_write_tokens tokens_cache_write cache_write_input_tokens "
+        "cache_creation_tokens cache_creation_input_tokens",
+        "output": "output_tokens tokens_output tokens_out completion_tokens",
+        "prompt_bytes": "",
+        "completion_bytes": "",
+        "event_type": "meter",
+        "units": "quantity",
+    }
+    KEY, EXAMPLE = "event_id", "tenant,event_id,event_type,units"
+
+    def resolve(self, names: Sequence[str]) -> list[str]:
+        fields = super().resolve(names)
+        named = dict(zip(fields, names, strict=True))
         # OpenAI counts its "cached" tokens inside input_tokens; Anthropic's "cache read" are apart.
         total, cached = named.get("input", ""), named.get("cache_read", "")
         if fold(total) == "inputtokens" and "cached" in fold(cached) and not self._is_mapped(total):
@@ -88,7 +107,6 @@ class Columns:
         return fields
 
     def require(self, fields: Sequence[str]) -> None:
-        """Refuse a header under which no row could be charged."""
         options = self._options
         if "event_id" not in fields:
             raise Unclear(

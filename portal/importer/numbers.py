@@ -1,4 +1,4 @@
-"""Whole counts, however a spreadsheet has formatted them."""
+"""Numbers, however a spreadsheet has formatted them."""
 
 import re
 from decimal import Decimal
@@ -39,6 +39,15 @@ class Numbers:
             raise BadRow(f"{field} {quote(text)} is too long to be a count")
         if text.isascii() and text.isdigit():
             return int(text)
+        value = self.read_decimal(text, field)
+        if value is None or value != int(value):
+            raise BadRow(f"{field} {quote(text)} is not a whole number of 0 or more")
+        return int(value)
+
+    def read_decimal(self, text: str, field: str) -> Decimal | None:
+        """None if it is not a number of 0 or more."""
+        if len(text) > _MAX_CHARACTERS:
+            return None
         bare = text.translate(_FULL_WIDTH).strip().removeprefix("+")
         if match := _SCIENTIFIC.fullmatch(bare):
             if len(match[2] or "") < int(match[3]):
@@ -55,9 +64,7 @@ class Numbers:
                 f"{field} {quote(text)} is ambiguous: give --decimal-mark '{other}' if it means "
                 f"{bare.replace(mark, '')}, or --decimal-mark '{mark}' if those are decimals"
             )
-        if not readings or (value := readings.pop()) != int(value):
-            raise BadRow(f"{field} {quote(text)} is not a whole number of 0 or more")
-        return int(value)
+        return readings.pop() if readings else None
 
     def _readings(self, text: str) -> set[Decimal]:
         by_mark = {

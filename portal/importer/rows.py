@@ -42,7 +42,7 @@ class Reader:
         self._readers: dict[str, Callable[[Any, str], Any]] = {
             **dict.fromkeys((*_TURN_COUNTS, "units"), self._count),
             **dict.fromkeys(
-                ("tenant", "event_id", "user"), _cell_id if self._is_table else _json_id
+                ("tenant", "event_id", "user"), cell_id if self._is_table else _json_id
             ),
             "usage": _object,
             "tokens": self._tokens,
@@ -176,7 +176,7 @@ def _of_turn(item: dict[str, Any]) -> list[str]:
     return [field for field, value in item.items() if field in _TURN_ONLY and value]
 
 
-def _cell_id(cell: str, field: str) -> str:
+def cell_id(cell: str, field: str) -> str:
     if "+" in cell and _MANGLED.fullmatch(cell):
         raise Unclear(
             f"{field} {quote(cell)} is a long number that a spreadsheet has rounded: "

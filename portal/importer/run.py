@@ -8,11 +8,12 @@ from pathlib import Path
 from engine.core.periods import utcnow
 from engine.errors import Invalid, Problem
 from engine.metering.requests import check_age, parse_event, parse_turn
+from portal.importer.columns import UsageColumns
 from portal.importer.options import Options
 from portal.importer.refused import RefusedFile
 from portal.importer.rows import Reader, Row
 from portal.importer.sender import Sender, Totals
-from portal.importer.source import Source, open_source
+from portal.importer.source import Source, open_file, open_source
 
 # Two windows are in memory at once: one being read while the other is sent.
 _WINDOW_ROWS = 5_000
@@ -86,18 +87,8 @@ class Import:
 
 @contextmanager
 def opened(path: Path, options: Options, refused_path: Path | None = None) -> Iterator[Import]:
-    if path.exists() and not path.is_file():
-        raise Invalid(
-            f"{path} must be a regular file, since it is checked whole and then read again"
-        )
-    try:
-        file = path.open(encoding=options.encoding, newline="")
-    except LookupError:
-        raise Invalid(
-            f"--encoding {options.encoding} is not a text encoding; try cp1252 or utf-16"
-        ) from None
-    with file:
-        source = open_source(file, options)
+    with open_file(path, options.encoding) as file:
+        source = open_source(file, UsageColumns(options))
         reader = Reader(source, options, utcnow())
         refused = RefusedFile(refused_path, path, source, options.encoding, reader.plain_cells)
         with closing(refused):

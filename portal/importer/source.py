@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import islice
+from pathlib import Path
 from typing import Any, TextIO
 
 import msgspec
@@ -12,7 +13,7 @@ import msgspec
 from engine.core import formulas
 from engine.errors import Invalid
 from portal.importer.columns import LINE, REASON, Columns, fold
-from portal.importer.options import Options, Unclear, quote
+from portal.importer.options import Unclear, quote
 
 MAX_ROW_CHARACTERS = 100_000
 MAX_COLUMNS = 1_000
@@ -170,7 +171,7 @@ def _find_header(head: list[str], columns: Columns) -> tuple[int, str, list[str]
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
             fields = {columns.field(cell) for cell in cells[:MAX_COLUMNS] if cell} - {None, ""}
             found = number, separator, [cell.strip() for cell in cells]
-            if "event_id" in fields and len(fields) > 1:
+            if columns.KEY in fields and len(fields) > 1:
                 return found
             if len(fields) > most and any(found[2]):
                 best, most = found, len(fields)
@@ -180,16 +181,29 @@ def _find_header(head: list[str], columns: Columns) -> tuple[int, str, list[str]
         raise Invalid(f"the file holds NUL characters, so it is not plain text: {_NAME_ENCODING}")
     raise Invalid(
         f"there is no header in the first {MAX_HEADER_LINE} lines: one line must name the columns, "
-        "such as tenant,event_id,event_type,units, with commas, semicolons, tabs or | between them"
+        f"such as {columns.EXAMPLE}, with commas, semicolons, tabs or | between them"
     )
 
 
 Source = Table | JsonLines
 
 
-def open_source(file: TextIO, options: Options) -> Source:
+def open_file(path: Path, encoding: str) -> TextIO:
+    if path.exists() and not path.is_file():
+        raise Invalid(
+            f"{path} must be a regular file, since it is checked whole and then read again"
+        )
+    try:
+        return path.open(encoding=encoding, newline="")
+    except LookupError:
+        raise Invalid(
+            f"--encoding {encoding} is not a text encoding; try cp1252 or utf-16"
+        ) from None
+
+
+def open_source(file: TextIO, columns: Columns) -> Source:
     """The content decides the format, since files are often misnamed."""
-    columns, lines = Columns(options), _Lines(file)
+    lines = _Lines(file)
     head: list[str] = []
     for line in islice(lines, MAX_HEADER_LINE):
         lines.size = 0

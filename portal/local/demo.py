@@ -1,11 +1,14 @@
-"""The demo's sample data. Its money arrives through Checkout, like anyone's.
+"""The demo's sample data. Its money arrives through Stripe, like anyone's.
 
 Only `occurred_at` is backdated. Every step is idempotent, so an interrupted start just resumes.
 """
 
 import json
+import os
 import random
 import secrets
+import subprocess
+import sys
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 from typing import Any
@@ -22,8 +25,9 @@ from engine.invoicing import collection as invoicing
 from engine.metering import budgets
 from engine.money import UNIT
 from engine.outcomes import Refused
-from engine.payments import purchases, settlement
+from engine.payments import plans, purchases, settlement
 from engine.pricing import changes
+from engine.stripe_api import customers
 from engine.tenants import tenants
 from portal.accounts import keys, users
 from portal.runtime import Runtime
@@ -113,6 +117,8 @@ def _fill(runtime: Runtime, password: str) -> str:
             runtime.stripe_account.api.refunds.create(
                 {"payment_intent": paid[-1].payment_intent, "amount": 20 * UNIT // step}
             )
+    _subscribe(runtime, made["acme"])
+    _correct(runtime, made["acme"], now)
     _invoice(runtime, made["northwind"], now)
 
     hold = {"provider": "anthropic", "model": "claude-opus-4-8", "max_input_tokens": 20_000}
@@ -149,6 +155,50 @@ def _top_up(runtime: Runtime, tenant: Tenant, number: int, amount: int) -> Topup
             topup.checkout_url or "", card, allow_redirects=False, timeout=30
         ).raise_for_status()
     return settlement.settle(runtime.stripe_account, topup.id) or topup
+
+
+def _subscribe(runtime: Runtime, tenant: Tenant) -> None:
+    """A plan that costs 40 a month, and credits 50."""
+    account = runtime.stripe_account
+    theirs = {"customer": customers.ensure(account, tenant)}
+    if not account.api.subscriptions.list(theirs).data:
+        price = account.api.prices.create(
+            {
+                "currency": account.currency.code.lower(),
+                "unit_amount": 40 * UNIT // account.currency.minor,
+                "recurring": {"interval": "month"},
+                "product_data": {"name": "Team"},
+                "nickname": "Team",
+                "metadata": {plans.CREDIT_TAG: "50"},
+            }
+        )
+        account.api.subscriptions.create(theirs | {"items": [{"price": price.id}]})
+    plans.credit(account, account.api.subscriptions.list(theirs).data[0].latest_invoice)
+
+
+def _correct(runtime: Runtime, tenant: Tenant, now: datetime) -> None:
+    """Through the command, since a serving process can never make a correction itself."""
+    day = str(previous_month(month_of(day_of(now, tenant.zone))) + 16 * DAY)
+    # The demo must never reach the deployment that the visitor's own settings name.
+    ours = {name for name in os.environ if name.startswith("TURNLEDGER_")}
+    others = {n: v for n, v in os.environ.items() if n not in ours - {"TURNLEDGER_POSTGRES_BIN"}}
+    subprocess.run(
+        [
+            *(
+                sys.executable,
+                "-P",
+                "-c",
+                "from portal.cli import main; main()",
+                "correct",
+                "--apply",
+            ),
+            *("--name", f"doubled-{day}", "--reason", "A release counted each token twice."),
+            *("--tenant", tenant.id, "--from", day, "--to", day, "--reduce", "50"),
+        ],
+        env=others | {"TURNLEDGER_HOME": str(runtime.settings.home)},
+        stdout=subprocess.DEVNULL,
+        check=True,
+    )
 
 
 def _history(

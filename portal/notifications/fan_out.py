@@ -107,9 +107,9 @@ class _Audience:
 
     def _page(self, alert: Alert, kind: alerts.Kind) -> str:
         if self.tenant is not None:
-            for name, folder in [("topup_id", "topups"), ("invoice_id", "invoices")]:
-                if alert.data.get(name):
-                    return f"/t/{self.tenant.id}/{folder}/{alert.data[name]}"
+            for thing in ("topup", "invoice", "correction"):
+                if its_id := alert.data.get(f"{thing}_id"):
+                    return f"/t/{self.tenant.id}/{thing}s/{its_id}"
             if not kind.for_staff:
                 return f"/t/{self.tenant.id}/{kind.page}"
         return f"/staff/{kind.page}"

@@ -59,9 +59,10 @@ def serve(
     address, port = _free_address(host, port)
     local = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
     listen_url = f"http://{f'[{local}]' if ':' in local else local}:{port}"
-    # The processes that serve never learn the owner's URL.
+    # The processes that serve never learn the owner's URL, or the key that writes coupons.
     urls = {role: settings.url(role) for role in ROLES}
-    os.environ.pop("TURNLEDGER_DATABASE_URL", None)
+    for secret in ("TURNLEDGER_DATABASE_URL", "TURNLEDGER_STRIPE_ADMIN_KEY"):
+        os.environ.pop(secret, None)
     runtime = Runtime(replace(settings, urls=urls, listen_url=listen_url))
     stop, failed = threading.Event(), threading.Event()
     try:

@@ -13,7 +13,7 @@ from engine.core import set_aside
 from engine.core.database import Tx
 from engine.core.models.deployment import Reconciliation, Schedule
 from engine.core.models.guard import Refusal
-from engine.core.models.payments import Topup
+from engine.core.models.payments import StripeRead, Topup
 from engine.core.models.tenants import Tenant, Wallet
 from engine.invoicing import invoices
 from engine.metering import uncharged
@@ -84,6 +84,10 @@ def _jobs(tx: Tx, most: int) -> Iterator[Concern]:
     for item in set_aside.listed(tx, most):
         text = f"“{item.job}” could not handle {item.subject}, and will try again: {item.problem}"
         yield Concern("Failed job", "bad", text, _tenant(tx, item.tenant_key))
+    stuck = StripeRead.next_attempt_at.is_not(None), StripeRead.problem.is_not(None)
+    for read in tx.scalars(select(StripeRead).where(*stuck).limit(most)):
+        text = f"{read.subject} could not be read at Stripe, and will be again: {read.problem}"
+        yield Concern("Payment not read", "bad", text)
 
 
 def _invoices(tx: Tx, now: datetime, say: Say, most: int) -> Iterator[Concern]:

@@ -9,6 +9,7 @@ from sqlalchemy import func, select
 from engine.core import ids
 from engine.core.database import Tx
 from engine.core.models.books import Entry, Usage
+from engine.core.models.corrections import Correction
 from engine.core.models.guard import Hold, Refusal, UnpaidTurn
 from engine.core.models.invoices import Collection
 from engine.core.models.payments import StripeCustomer, Topup
@@ -63,6 +64,8 @@ def _by_our_id(tx: Tx, text: str) -> Iterator[Hit]:
         yield _topup(topup)
     elif prefix == ids.INVOICE and any(each.id == text for each in invoices.of_tenant(tx, key)):
         yield _invoice(key, text)
+    elif prefix == ids.CORRECTION and tx.get(Correction, (key, text)):
+        yield Hit(key, "Correction", text, "corrections.detail", {"correction_id": text})
 
 
 def _by_stripe_id(tx: Tx, text: str) -> Iterator[Hit]:
@@ -114,11 +117,11 @@ def _people(tx: Tx, text: str, most: int) -> Iterator[Hit]:
         func.strpos(OneTimeLink.email, text) > 0,
     )
     for link in tx.scalars(invited.order_by(OneTimeLink.email).limit(most)):
-        yield _person(link.tenant_key, f"Invited as {link.role}", link.email or "")
+        yield _person(link.tenant_key, f"Invited as {link.role}", link.email or "", "team.page")
 
 
-def _person(key: int | None, kind: str, email: str) -> Hit:
-    return Hit(key, kind, email, "team.page" if key else "admin.staff_list")
+def _person(key: int | None, kind: str, email: str, page: str = "staff.tenant") -> Hit:
+    return Hit(key, kind, email, page if key else "admin.staff_list")
 
 
 def _end_users(tx: Tx, text: str, most: int) -> Iterator[Hit]:

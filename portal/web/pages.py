@@ -2,14 +2,23 @@
 
 from portal.web import reference, service, stripe
 from portal.web.auth import account, auth
-from portal.web.customer import documents, history, limits, overview, prices, team, topups
+from portal.web.customer import (
+    corrections,
+    documents,
+    history,
+    limits,
+    overview,
+    prices,
+    team,
+    topups,
+)
 from portal.web.staff import admin, audit, reports, staff
 
 BLUEPRINTS = [
     module.blueprint
     for module in (
         *(auth, account, service, stripe, reference),
-        *(overview, history, documents, topups, prices, limits, team),
+        *(overview, history, corrections, documents, topups, prices, limits, team),
         *(staff, reports, audit, admin),
     )
 ]

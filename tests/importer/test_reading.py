@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from engine.core import formulas
 from engine.errors import Problem
+from portal.importer.columns import UsageColumns
 from portal.importer.options import Options
 from portal.importer.rows import Reader
 from portal.importer.source import MAX_ROW_CHARACTERS, open_source
@@ -26,7 +27,7 @@ def read(content, **options):
     options = Options(**GIVEN | options)
     data = content.encode() if isinstance(content, str) else content
     file = io.TextIOWrapper(io.BytesIO(data), options.encoding, newline="")
-    reader = Reader(open_source(file, options), options, NOW)
+    reader = Reader(open_source(file, UsageColumns(options)), options, NOW)
     reader.check(lambda count: None)
     return [row.refusal or json.loads(row.body) for row in reader.rows()]
 

@@ -177,9 +177,9 @@ def test_the_worker_closes_an_hour_after_the_month_and_one_failure_stops_no_othe
     )
     site.billing.debit([event(tokyo, 100, occurred_at=during(LAST)), event(tokyo, 1)])
     month = month_of(day_of(tokyo.created_at, tokyo.zone))
-    end, real = start_of(next_month(month), tokyo.zone), closing.claimed
+    end, real = start_of(next_month(month), tokyo.zone), closing._usage
     monkeypatch.setattr(
-        closing, "claimed", lambda tx, t, *rest: 1 / 0 if t.id == broken.id else real(tx, t, *rest)
+        closing, "_usage", lambda tx, t, *rest: 1 / 0 if t.id == broken.id else real(tx, t, *rest)
     )
 
     def run(now):

@@ -15,8 +15,11 @@ from engine.core.queue import Queued
 from engine.money import Nanos
 
 
-class Line(msgspec.Struct):
-    """One model, or one meter at one price, in one month. A turn counts as one unit."""
+class Line(msgspec.Struct, omit_defaults=True):
+    """One model, or one meter at one price, in one month. A turn counts as one unit.
+
+    A correction's line is negative, and counts the rows that it corrects.
+    """
 
     month: date
     item: str
@@ -25,6 +28,11 @@ class Line(msgspec.Struct):
     count: int
     units: int
     amount: Nanos
+    correction_id: str | None = None
+
+    def adjusts(self, period: date) -> bool:
+        """Whether it is anything other than the usage of its invoice's own month."""
+        return self.correction_id is not None or self.month < period
 
 
 class Invoice(Base):

@@ -14,7 +14,7 @@ from engine.errors import Invalid
 from engine.invoicing import invoices
 from engine.money import format_amount
 from engine.payments import topups as topup_rows
-from engine.reporting import explanation, export, ledger, summary, unsettled, usage
+from engine.reporting import corrections, explanation, export, ledger, summary, unsettled, usage
 from engine.reporting.filters import Filter
 from engine.reporting.model_names import ModelNames
 from engine.reporting.sums import By
@@ -56,8 +56,9 @@ def _explore(tx: Tx, access: Access, names: ModelNames) -> dict[str, Any]:
     totals = summary.totals(tx, tenant, wanted)
     page = usage.page_within(tx, tenant, wanted, totals, window())
     closed = invoices.of_tenant(tx, access.key) if any(r.accrual_id for r in page.rows) else []
-    found = {"by": by, "totals": totals, "page": page, "chart": None}
+    found: dict[str, Any] = {"by": by, "totals": totals, "page": page, "chart": None}
     found["rows"] = [(row, invoices.holding(closed, row)) for row in page.rows]
+    found["corrected"] = corrections.of_rows(tx, access.key, (row.id for row in page.rows))
     if not totals.days:
         return found
 
@@ -123,8 +124,15 @@ def usage_detail(access: Access, usage_id: str) -> str:
         row = usage.get(tx, access.key, usage_id)
         invoice = invoices.holding(invoices.of_tenant(tx, access.key), row)
         explained = explanation.explain(tx, row)
+        corrected = corrections.of_rows(tx, access.key, [row.id]).get(row.id)
+        correction = corrected and corrections.get(tx, access.key, corrected.correction_id)
     return render_template(
-        "tenant/usage_detail.html", row=row, invoice=invoice, explained=explained
+        "tenant/usage_detail.html",
+        row=row,
+        invoice=invoice,
+        explained=explained,
+        corrected=corrected,
+        correction=correction,
     )
 
 

@@ -13,7 +13,7 @@ from engine.errors import Invalid
 from engine.money import ceil_div
 from engine.payments import auto_topup, purchases, topups
 from engine.payments.purchases import Purchase
-from engine.reporting import ledger
+from engine.reporting import corrections, ledger
 from engine.stripe_api import customers
 from portal.actions import payments
 from portal.context import absolute, runtime
@@ -77,8 +77,13 @@ def detail(access: Access, topup_id: str) -> str:
     with access.read() as tx:
         topup = topups.get(tx, access.key, topup_id)
         payment, entries = topups.payment(tx, topup), ledger.of_topup(tx, access.key, topup_id)
+        correction = corrections.of_topups(tx, access.key, [topup_id]).get(topup_id)
     return render_template(
-        "tenant/topup_detail.html", topup=topup, payment=payment, entries=entries
+        "tenant/topup_detail.html",
+        topup=topup,
+        payment=payment,
+        entries=entries,
+        correction=correction,
     )
 
 

@@ -77,7 +77,7 @@ def _invoice_line(tx: Tx, access: Access, period: date) -> Filter:
     previous = None
     for invoice in invoices.of_tenant(tx, access.key):
         for number, line in enumerate(invoice.read_lines() if invoice.period == period else (), 1):
-            if str(number) == asked("line"):
+            if str(number) == asked("line") and not line.correction_id:
                 late = previous is not None and line.month <= previous.period
                 after = previous.cutoff if previous and late else 0
                 return Filter(

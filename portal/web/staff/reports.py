@@ -75,9 +75,20 @@ def finance_csv(report: str) -> Response:
                 for r in _revenue_by(tx, report)
             ]
         elif report == "takings":
-            header = ["month", "cash", "promotions", "tax", "credit_reversed"]
+            header = [
+                "month",
+                "cash",
+                "promotions",
+                "tax",
+                "credit_reversed",
+                "moved_in",
+                "corrections",
+            ]
             rows = [
-                (f"{t.month:%Y-%m}", *_numbers(t.cash, t.promotions, t.tax, t.reversed))
+                (
+                    f"{t.month:%Y-%m}",
+                    *_numbers(t.cash, t.promotions, t.tax, t.reversed, t.moved_in, t.corrections),
+                )
                 for t in revenue.takings(tx)
             ]
         elif report == "balances":

@@ -1,0 +1,1 @@
+"""The credit that only the schema owner can start: opening balances and corrections."""
