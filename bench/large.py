@@ -71,6 +71,11 @@ def _paths(site: Any) -> Iterator[str]:
             "ledger?after=end",
         ),
         *(f"usage?{query}" for query in filters),
+        *(
+            f"usage?by={by}&{query}"
+            for by in ("user", "tag")
+            for query in ("", span, "model=gpt-4o")
+        ),
         *("ledger", f"ledger?{span}", "ledger?kind=topup", "ledger?model=gpt-4o", "topup"),
         *(f"topups/{topup.id}", "statements", f"statements/{month}", f"statements/{month}.pdf"),
         *("limits", "team"),
@@ -79,7 +84,15 @@ def _paths(site: Any) -> Iterator[str]:
     for path in ["", "usage", "invoices", f"invoices/{ids.invoice(postpaid.key, last)}"]:
         yield f"/t/p0/{path}"
     for path in [
-        *("", "?after=end", f"tenants/{BIG}", "holds", "finance", "audit"),
+        *(
+            "",
+            "tenants?page=200",
+            "tenants?sort=-this_month",
+            f"tenants/{BIG}",
+            "holds",
+            "finance",
+            "audit",
+        ),
         *("reconciliation", "prices", "keys", "webhooks"),
         *(
             f"?q={text}"
@@ -92,7 +105,7 @@ def _paths(site: Any) -> Iterator[str]:
         *(f"usage?{query}" for query in filters),
         *(
             f"usage/summary?by={by}{dates}"
-            for by in ("day", "model", "user")
+            for by in ("day", "model", "user", "tag")
             for dates in ("", f"&{span}")
         ),
     ]:

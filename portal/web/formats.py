@@ -3,6 +3,7 @@
 import json
 import re
 import zlib
+from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from functools import cache
@@ -10,69 +11,84 @@ from typing import Any
 from urllib.parse import urlencode
 
 from babel.numbers import get_currency_symbol
-from flask import Flask, g, request, url_for
+from flask import Flask, current_app, g, request, url_for
 from jinja2 import StrictUndefined
 from lucide.jinja import lucide
 from markupsafe import Markup, escape
 
 from engine.core.periods import DAY, next_month
 from engine.errors import Unavailable
-from engine.money import EXACT, UNIT, Nanos, format_amount, plain
+from engine.money import UNIT, Currency, Nanos, format_amount, plain
 from portal.accounts import branding
 from portal.context import runtime
 from portal.web.form_values import typed_amount
 
 
+@dataclass(frozen=True, slots=True)
+class _Notation:
+    """How a currency is written. `cent` is its smallest coin."""
+
+    symbol: str
+    cent: Nanos
+
+    def digits(self, sign: str, whole: int, fraction: str) -> str:
+        """With thousands separators, and at least the usual decimals."""
+        fraction = fraction.rstrip("0").ljust(0 if self.cent == UNIT else 2, "0")
+        return f"{sign}{self.symbol}{whole:,}{'.' if fraction else ''}{fraction}"
+
+    def exact(self, nanos: Nanos, signed: bool = False) -> str:
+        whole, fraction = divmod(abs(nanos), UNIT)
+        return self.digits(
+            "−" if nanos < 0 else "+" if signed and nanos else "", whole, f"{fraction:09}"
+        )
+
+    def rounded(self, nanos: Nanos, detailed_below_cents: int = 1) -> Nanos:
+        """To the cent; or, below the given size, to the first four digits that matter."""
+        size, step = abs(nanos), self.cent
+        if size < detailed_below_cents * step:
+            step = min(step, 10 ** max(len(str(size)) - 4, 0))
+        rounded = (size + step // 2) // step * step
+        return rounded if nanos >= 0 else -rounded
+
+    def html(self, shown: Nanos, nanos: Nanos, signed: bool) -> Markup:
+        hover = "" if shown == nanos else f' title="Exactly {self.exact(nanos, signed)}"'
+        return Markup(f'<span class="money"{hover}>{self.exact(shown, signed)}</span>')
+
+
 @cache
-def _symbol(code: str) -> str:
-    symbol = get_currency_symbol(code, "en_US")
-    return symbol + "\N{NO-BREAK SPACE}" if symbol[-1].isalpha() else symbol
+def _notation_of(currency: Currency) -> _Notation:
+    symbol = get_currency_symbol(currency.code, "en_US")
+    return _Notation(symbol + ("\N{NO-BREAK SPACE}" if symbol[-1].isalpha() else ""), currency.step)
 
 
-def _written(amount: Decimal, signed: bool = False) -> str:
-    """With the currency's symbol, thousands separators, and at least its usual decimals."""
-    currency = runtime().deployment.currency
-    sign = "−" if amount < 0 else "+" if signed and amount else ""
-    whole, _, fraction = plain(amount.copy_abs()).partition(".")
-    fraction = fraction.ljust(0 if currency.step == UNIT else 2, "0")
-    return f"{sign}{_symbol(currency.code)}{int(whole):,}{'.' if fraction else ''}{fraction}"
-
-
-def _rounded(nanos: Nanos, detailed_below: Nanos) -> Nanos:
-    """To the cent; or, below the given size, to the first four digits that matter."""
-    size, step = abs(nanos), runtime().deployment.currency.step
-    if size < detailed_below:
-        step = min(step, 10 ** max(len(str(size)) - 4, 0))
-    rounded = (size + step // 2) // step * step
-    return rounded if nanos >= 0 else -rounded
+def _notation() -> _Notation:
+    return _notation_of(runtime().deployment.currency)
 
 
 def exact_text(nanos: Nanos, signed: bool = False) -> str:
-    return _written(Decimal(nanos).scaleb(-9, EXACT), signed)
+    return _notation().exact(nanos, signed)
 
 
 def money_text(nanos: Nanos) -> str:
-    return exact_text(_rounded(nanos, runtime().deployment.currency.step))
-
-
-def _amount(shown: Nanos, nanos: Nanos, signed: bool) -> Markup:
-    hover = "" if shown == nanos else f' title="Exactly {escape(exact_text(nanos, signed))}"'
-    return Markup(f'<span class="money"{hover}>{escape(exact_text(shown, signed))}</span>')
+    notation = _notation()
+    return notation.exact(notation.rounded(nanos))
 
 
 def money(nanos: Nanos, signed: bool = False) -> Markup:
     """A total or a balance: to the cent, unless it is less than one. Exact on hover."""
-    return _amount(_rounded(nanos, runtime().deployment.currency.step), nanos, signed)
+    notation = _notation()
+    return notation.html(notation.rounded(nanos), nanos, signed)
 
 
 def charge(nanos: Nanos, signed: bool = False) -> Markup:
     """One call's charge. Most are a few cents, so up to ten of those it keeps four digits."""
-    return _amount(_rounded(nanos, 10 * runtime().deployment.currency.step), nanos, signed)
+    notation = _notation()
+    return notation.html(notation.rounded(nanos, 10), nanos, signed)
 
 
 def exact(nanos: Nanos, signed: bool = False) -> Markup:
     """Every digit, for a detail page."""
-    return _amount(nanos, nanos, signed)
+    return _notation().html(nanos, nanos, signed)
 
 
 def tick_text(nanos: Nanos, step: Nanos) -> str:
@@ -88,7 +104,8 @@ def roughly(nanos: Nanos) -> Nanos:
 
 
 def price(value: Decimal | int) -> str:
-    return _written(Decimal(value))
+    whole, _, fraction = plain(value).lstrip("-").partition(".")
+    return _notation().digits("−" if value < 0 else "", int(whole), fraction)
 
 
 @cache
@@ -167,7 +184,11 @@ def here(endpoint: str | None = None, **changes: Any) -> str:
     query = {k: v for k, v in request.args.items() if not k.endswith(("before", "after", "page"))}
     query |= changes
     endpoint = endpoint or g.get("page_endpoint") or request.endpoint or ""
-    path = url_for(endpoint, **(request.view_args or {}))
+    # A refused form shows its page under the form's own address, which may have more segments.
+    expects = current_app.url_map.is_endpoint_expecting
+    path = url_for(
+        endpoint, **{k: v for k, v in (request.view_args or {}).items() if expects(endpoint, k)}
+    )
     return path + (f"?{text}" if (text := urlencode({k: v for k, v in query.items() if v})) else "")
 
 

@@ -147,7 +147,10 @@ def _remember_the_reply(response: Response) -> Response:
         session_json_serializer.dumps(dict(session)),
         [submission.sender, session.get(_SIGNED_IN)],
     )
-    took_effect = response.status_code in (200, 303)
+    # A stranger's forms use up a link or are throttled, so they need not fill the table for long.
+    kept = _REMEMBERED if "visitor" in g else timedelta(seconds=_REPLAY_SECONDS)
+    if response.status_code not in (200, 303):
+        kept = _REFUSAL_REMEMBERED
     expired = select(SentForm.digest).where(SentForm.expires_at < func.now()).limit(100)
     # The visitor must get this reply even if it cannot be kept. The claim still stops a repeat.
     with suppress(Unavailable), across_tenants() as tx:
@@ -156,7 +159,7 @@ def _remember_the_reply(response: Response) -> Response:
             .where(SentForm.digest == submission.digest)
             .values(
                 reply=submission.cipher.encrypt(msgspec.msgpack.encode(reply)),
-                expires_at=func.now() + (_REMEMBERED if took_effect else _REFUSAL_REMEMBERED),
+                expires_at=func.now() + kept,
             )
         )
         tx.execute(
