@@ -139,9 +139,19 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, public, pg_temp 
 DECLARE
     fresh record;
     tagged record;
-    wrong text;
+    card_names text[];
+    cards jsonb;
+    claims jsonb;
 BEGIN
-    PERFORM FROM wallets WHERE tenant = ANY (tenant_keys) ORDER BY tenant FOR NO KEY UPDATE;
+    -- On Citus no statement here may name both a tenant's table and one of the price book's.
+    SELECT array_agg(DISTINCT rate_card) INTO card_names
+    FROM (SELECT rate_card FROM wallets WHERE tenant = ANY (tenant_keys)
+          ORDER BY tenant FOR NO KEY UPDATE) locked;
+    SELECT jsonb_object_agg(name, jsonb_build_object('id', id, 'markup', markup, 'minimum', minimum,
+                                                     'plain', models = '{}' AND meters = '{}'))
+    INTO cards
+    FROM unnest(card_names) named, LATERAL (
+        SELECT * FROM rate_cards WHERE name = named COLLATE "C" ORDER BY id DESC LIMIT 1) latest;
 
     -- A postpaid row has no seq, since it gets no entry.
     SELECT array_agg(w.tenant) AS tenants, array_agg(u.id) AS ids, array_agg(u.charge) AS charges,
@@ -153,11 +163,11 @@ BEGIN
            bool_or((w.plain AND u.reported_at IS NULL AND coalesce(u.markup, w.markup) = w.markup
                     AND coalesce(u.minimum, w.minimum) = w.minimum) IS NOT TRUE) AS any_special
     INTO fresh
-    FROM (SELECT w.*, c.markup, c.minimum, c.models = '{}' AND c.meters = '{}' AS plain,
+    FROM (SELECT *, (cards -> rate_card -> 'markup')::numeric AS markup,
+                 (cards -> rate_card -> 'minimum')::bigint AS minimum,
+                 (cards -> rate_card -> 'plain')::boolean AS plain,
                  EXISTS (SELECT FROM unpaid_turns WHERE tenant = coalesce(route, w.tenant)) AS owing
-          FROM wallets w LEFT JOIN LATERAL (
-              SELECT * FROM rate_cards WHERE name = w.rate_card ORDER BY id DESC LIMIT 1) c ON true
-          WHERE w.tenant = ANY (tenant_keys) OFFSET 0) w, LATERAL (
+          FROM wallets w WHERE tenant = ANY (tenant_keys) OFFSET 0) w, LATERAL (
         SELECT id, charge, markup, minimum, reported_at, tags IS NOT NULL AS has_tags,
                row_number() OVER in_order AS n, sum(charge) OVER in_order AS so_far
         FROM usage_events WHERE tenant = coalesce(route, w.tenant) AND id > w.last_id
@@ -170,28 +180,32 @@ BEGIN
     -- Most rows have just their card's own markup, which is checked above. For the rest: a row is
     -- on the card in force or, if it was left unpaid, on the card and at the charge of that time.
     IF fresh.any_special OR fresh.any_owing THEN
-        SELECT u.event_id INTO wrong
-        FROM wallets w CROSS JOIN LATERAL (
-            SELECT * FROM usage_events
-            WHERE tenant = coalesce(route, w.tenant) AND id > w.last_id OFFSET 0) u
-        LEFT JOIN LATERAL (
-            SELECT * FROM unpaid_turns
-            WHERE tenant = coalesce(route, w.tenant) AND event_id = u.event_id OFFSET 0) t ON true
-        LEFT JOIN rate_cards c ON c.id =
-            coalesce(t.card_id, (SELECT max(id) FROM rate_cards WHERE name = w.rate_card))
-        WHERE w.tenant = ANY (tenant_keys) AND (
-            u.reported_at IS NOT DISTINCT FROM t.reported_at
-            AND (t.priced IS NOT TRUE OR u.charge = t.charge)
-            AND coalesce(u.minimum, c.minimum) = c.minimum
-            AND CASE WHEN u.meter_id IS NOT NULL
-                THEN u.unit_price = coalesce((c.meters ->> u.item)::numeric, u.unit_price)
+        SELECT jsonb_agg(claim) INTO claims FROM (
+            SELECT DISTINCT coalesce(t.card_id, (cards -> w.rate_card -> 'id')::int) AS card_id,
+                   u.markup, u.minimum, u.rate_id, u.price_id, u.unit_price,
+                   CASE WHEN u.meter_id IS NOT NULL THEN u.item END AS meter,
+                   u.reported_at IS NOT DISTINCT FROM t.reported_at
+                       AND (t.priced IS NOT TRUE OR u.charge = t.charge) AS as_kept
+            FROM wallets w CROSS JOIN LATERAL (
+                SELECT * FROM usage_events
+                WHERE tenant = coalesce(route, w.tenant) AND id > w.last_id OFFSET 0) u
+            LEFT JOIN LATERAL (
+                SELECT * FROM unpaid_turns
+                WHERE tenant = coalesce(route, w.tenant) AND event_id = u.event_id OFFSET 0) t ON true
+            WHERE w.tenant = ANY (tenant_keys)) claim;
+        PERFORM FROM jsonb_to_recordset(claims) AS u (
+            card_id int, markup numeric, minimum bigint, rate_id int, price_id int,
+            unit_price numeric, meter text, as_kept boolean)
+        LEFT JOIN rate_cards c ON c.id = u.card_id
+        WHERE (u.as_kept AND coalesce(u.minimum, c.minimum) = c.minimum
+            AND CASE WHEN u.meter IS NOT NULL
+                THEN u.unit_price = coalesce((c.meters ->> u.meter)::numeric, u.unit_price)
                 ELSE u.markup = coalesce((c.models ->> (
                     SELECT provider || ' ' || model FROM prices WHERE id = coalesce(
                         (SELECT price_id FROM price_rates WHERE id = u.rate_id), u.price_id)
-                ))::numeric, c.markup) END) IS NOT TRUE
-        LIMIT 1;
+                ))::numeric, c.markup) END) IS NOT TRUE;
         IF FOUND THEN
-            RAISE EXCEPTION 'event % is not on the terms that are pinned for its tenant', wrong
+            RAISE EXCEPTION 'a usage row is not on the terms that are pinned for its tenant'
                 USING ERRCODE = 'check_violation', CONSTRAINT = 'terms_are_pinned';
         END IF;
     END IF;
@@ -199,7 +213,8 @@ BEGIN
     -- This is the only way in which a debt goes.
     IF fresh.any_owing THEN
         DELETE FROM unpaid_turns t USING usage_events u
-        WHERE t.tenant = ANY (tenant_keys) AND u.tenant = t.tenant AND u.event_id = t.event_id;
+        WHERE t.tenant = ANY (tenant_keys) AND u.tenant = coalesce(route, t.tenant)
+          AND u.event_id = t.event_id;
     END IF;
 
     IF fresh.any_tagged THEN
