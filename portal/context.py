@@ -1,6 +1,6 @@
 """What a request can reach."""
 
-from flask import current_app, request
+from flask import current_app, request, url_for
 
 from engine.core.database import Tx
 from engine.pricing.book import Edition, PriceBook
@@ -24,3 +24,8 @@ def absolute(path: str) -> str:
     if runtime().deployment.sandbox and settings.public_url is None:
         return request.host_url.rstrip("/") + path
     return settings.base_url + path
+
+
+def back_to(topup_id: str) -> str:
+    """Where Checkout sends the buyer, whether or not they pay."""
+    return absolute(url_for("stripe.returned", topup_id=topup_id))

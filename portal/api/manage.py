@@ -15,8 +15,7 @@ from engine.payments.purchases import Purchase
 from portal.actions import limits, payments, people, prices, tenants
 from portal.api import read, schemas
 from portal.api.operations import Call, operation
-from portal.context import absolute
-from portal.web.stripe import back_to
+from portal.context import absolute, back_to
 
 _PROBLEM = schemas.Problem
 

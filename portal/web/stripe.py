@@ -1,21 +1,16 @@
 """Where Stripe, and buyers coming back from it, arrive. Neither is believed: Stripe is read."""
 
-from flask import Blueprint, render_template, request, url_for
+from flask import Blueprint, render_template, request
 from flask.typing import ResponseReturnValue
 from werkzeug.exceptions import BadRequest
 
 from engine.errors import Invalid, NotFound
 from engine.payments import purchases, stripe_events, topups
 from engine.tenants import tenants
-from portal.context import absolute, runtime
+from portal.context import runtime
 from portal.web import access
 
 blueprint = Blueprint("stripe", __name__)
-
-
-def back_to(topup_id: str) -> str:
-    """Where Checkout sends the buyer, whether or not they pay."""
-    return absolute(url_for("stripe.returned", topup_id=topup_id))
 
 
 @blueprint.post("/webhooks/stripe")

@@ -16,10 +16,9 @@ from engine.payments.purchases import Purchase
 from engine.reporting import corrections, ledger
 from engine.stripe_api import customers
 from portal.actions import payments
-from portal.context import absolute, runtime
+from portal.context import absolute, back_to, runtime
 from portal.web import form_values, forms
 from portal.web.access import Access, actor, field, for_tenant, form_of, go, see, window
-from portal.web.stripe import back_to
 
 blueprint = Blueprint("topups", __name__, url_prefix="/t/<tenant>")
 
