@@ -131,9 +131,32 @@ def _import_and_close(site: Any) -> None:
     row("`reconcile` of all that", f"{measured(site, 'reconcile')[0]:.1f} s", "1.1 million rows")
 
 
+def _move_in_and_correct(site: Any, tenants: int = 1000, rows_each: int = 1000) -> None:
+    """Both wait mostly for the stand-in, which answers one call at a time."""
+    names, file = [f"moved-{n}" for n in range(tenants)], site.folder / "customers.csv"
+    file.write_text("id,name,balance\n" + "".join(f"{name},{name},100\n" for name in names))
+    took, megabytes = measured(site, "move-in", file, "--apply")
+    row(f"`move-in` of {tenants:,} tenants", f"{took:.1f} s", f"{megabytes} MB")
+
+    page = {"event_type": "page", "units": 1}
+    for name in names:
+        site.billing.debit(page | {"tenant": name, "event_id": str(n)} for n in range(rows_each))
+    days = "--from", (utcnow() - DAY).date(), "--to", (utcnow() + DAY).date()
+    order = "--name", "doubled", "--reason", "Counted twice", "--reduce", "50", *days
+    took, megabytes = measured(site, "correct", *order, "--apply")
+    [(corrected,)] = site.sql("SELECT count(*) FROM corrected_rows")
+    row(
+        f"`correct` of {corrected:,} rows of {tenants:,} tenants",
+        f"{took:.1f} s",
+        f"{megabytes} MB",
+    )
+
+
 def run(setting: Setting) -> None:
     heading("Command", "Time", "")
     _start_up(setting)
     with setting.site() as site:
         _client(site)
         _import_and_close(site)
+    with setting.site() as site:
+        _move_in_and_correct(site)

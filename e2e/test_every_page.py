@@ -4,6 +4,7 @@ Set TURNLEDGER_SCREENSHOTS to a folder to keep a picture of each.
 """
 
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -44,6 +45,25 @@ def test_no_page_has_a_control_that_edits_a_balance(portal, visit, full, role, v
     assert unknown == set()
     assert len(visited) >= views
     assert money(portal) == before
+
+
+def test_no_route_starts_a_correction_or_an_opening_balance_or_pins_a_card(portal, visit, full):
+    """The crawl finds no such control for any role. This asks for them without one."""
+    tenant, values = full
+    rules = create_app(portal.runtime).url_map.iter_rules()
+    named = [r for r in rules if re.search(r"correct|opening|move.?in|\bpin|rate.?card", r.rule)]
+    assert {method for rule in named for method in rule.methods} == {"GET", "HEAD", "OPTIONS"}
+
+    before = money(portal)
+    for role in ("viewer", "owner", "support", "operator"):
+        page = visit(role, tenant if role in ("owner", "viewer") else None)
+        page.goto(f"/t/{tenant.id}/corrections/{values['correction_id']}")
+        assert page.locator("main h1").inner_text() == "Correction of 1 charge"
+        assert page.locator("main form, main button").count() == 0
+    asked = portal.api.post(
+        f"/v1/tenants/{tenant.id}/topups", {"amount": "5", "purpose": "opening"}
+    )
+    assert (asked.json()["field"], money(portal)) == ("purpose", before)
 
 
 def test_that_crawl_finds_a_planted_control(portal, visit, full):

@@ -5,10 +5,8 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from sqlalchemy import select
-
 from engine.core.database import Tx
-from engine.core.models.prices import PriceRates
+from engine.core.models.prices import Price, PriceRates
 from engine.errors import UnknownModel
 from engine.money import UNIT, Nanos, ceil_div
 from engine.pricing import cost, rates
@@ -43,13 +41,21 @@ class Row(NamedTuple):
     units: int | None
 
 
+class _Stored(NamedTuple):
+    """The rates that a row was charged at. `has_bands` says that they go by the prompt's size."""
+
+    rates: Rates
+    has_bands: bool
+    provider_and_model: tuple[str, str]
+
+
 class Repricer:
     """A row keeps its own counts, tier, markup and exchange rate. Only the prices are today's,
     which for a meter can be the one on the tenant's card."""
 
     def __init__(self, tx: Tx, book: Edition, card: Card, now: datetime) -> None:
         self._tx, self._book, self._card, self._now = tx, book, card, now
-        self._stored: dict[int, tuple[Rates, bool]] = {}
+        self._stored: dict[int, _Stored] = {}
 
     def figures(self, row: Row) -> tuple[Nanos, Nanos]:
         """The charge and the cost. A cost that the provider reported is not ours to revise."""
@@ -76,7 +82,7 @@ class Repricer:
             kind, within = extra["kind"], extra.get("within")
             terms = self._successor(row, extra["rate_id"], extra.get("model") or row.item)
             if kind not in terms.scaled and not within:
-                terms = self._rates(extra["rate_id"])[0]
+                terms = self._rates(extra["rate_id"]).rates
             rate = self._rate(row, terms, kind if kind in terms.scaled else str(within))
             rate *= Fraction(str(extra.get("times") or 1))
             rate -= self._rate(row, main, within) if within else 0
@@ -89,8 +95,12 @@ class Repricer:
 
     def _successor(self, row: Row, rate_id: int, model: str) -> Rates:
         """Today's rates for the tier, the size of prompt and the time of day that the row had."""
-        old, has_bands = self._rates(rate_id)
+        old, has_bands, priced_as = self._rates(rate_id)
         prices = self._book.model(self._tx, row.provider or "", model)
+        # A reply can name another model than the one that was held, and priced: a deployment, say.
+        held = self._book.model(self._tx, *priced_as)
+        if prices is None or (held and held.own and not prices.own):
+            prices = held
         if prices is None:
             raise UnknownModel(f"{model} from {row.provider} has no price now")
         # A row can add up several calls, so the band that it was charged in says more than its sum.
@@ -102,11 +112,11 @@ class Repricer:
         at = row.occurred_at.astimezone(UTC)
         return prices.version(self._now).rates(at, old.terms.tier, prompt)
 
-    def _rates(self, rate_id: int) -> tuple[Rates, bool]:
-        """Stored rates, and whether their price differs by the size of the prompt."""
+    def _rates(self, rate_id: int) -> _Stored:
         if rate_id not in self._stored:
-            price = select(PriceRates.price_id).where(PriceRates.id == rate_id).scalar_subquery()
-            found = rates.load(self._tx, PriceRates.price_id == price.correlate(None))
+            price = self._tx.get_one(Price, self._tx.get_one(PriceRates, rate_id).price_id)
+            found = rates.load(self._tx, PriceRates.price_id == price.id)
             has_bands = any(each.terms.above_tokens for each in found)
-            self._stored |= {each.id: (each, has_bands) for each in found}
+            name = price.provider, price.model
+            self._stored |= {each.id: _Stored(each, has_bands, name) for each in found}
         return self._stored[rate_id]

@@ -7,6 +7,7 @@ from sqlalchemy import BigInteger, case, exists, func, select
 from engine.core.database import Tx
 from engine.core.models.books import Entry
 from engine.core.models.guard import UnpaidTurn
+from engine.core.models.payments import Purpose, Topup
 from engine.core.models.prices import RateCard
 from engine.core.models.tenants import Tenant, Wallet
 from engine.core.queries import among
@@ -30,9 +31,14 @@ def _crossings(tx: Tx, currency: Currency, tenant_keys: Collection[int]) -> Iter
     latest = RateCard.id.in_(select(func.max(RateCard.id)).group_by(RateCard.name))
     minimums = dict(tx.execute(select(RateCard.name, RateCard.minimum).where(latest)).all())
     minimum = case(minimums, value=Wallet.rate_card, else_=1)
-    last_topup = (
-        select(Entry.amount).where(_CREDITS, Entry.kind == "topup").order_by(Entry.id.desc())
+    # A correction of a few cents says nothing of how much the customer runs on.
+    corrects = exists().where(
+        Topup.tenant_key == Entry.tenant_key,
+        Topup.id == Entry.topup_id,
+        Topup.purpose == Purpose.CORRECTION,
     )
+    bought = select(Entry.amount).where(_CREDITS, Entry.kind == "topup", ~corrects)
+    last_topup = bought.order_by(Entry.id.desc())
     a_tenth = last_topup.limit(1).correlate(Wallet).scalar_subquery() // 10
     threshold = func.coalesce(Tenant.low_balance, a_tenth, 0, type_=BigInteger)
     owing = exists().where(

@@ -86,7 +86,7 @@ def _jobs(tx: Tx, most: int) -> Iterator[Concern]:
         yield Concern("Failed job", "bad", text, _tenant(tx, item.tenant_key))
     stuck = StripeRead.next_attempt_at.is_not(None), StripeRead.problem.is_not(None)
     for read in tx.scalars(select(StripeRead).where(*stuck).limit(most)):
-        text = f"{read.subject} could not be read at Stripe, and will be again: {read.problem}"
+        text = f"Reading {read.subject} at Stripe failed, and will be tried again: {read.problem}"
         yield Concern("Payment not read", "bad", text)
 
 

@@ -402,6 +402,7 @@ def test_one_payment_that_cannot_be_read_waits_and_stops_no_other(shop):
     ]
     waiting = shop.sql("SELECT subject FROM stripe_reads WHERE problem IS NOT NULL")
     assert waiting == [(broken.id,)]
+    assert f"Reading {broken.id} at Stripe" in shop.browser("support").get("/staff/").text
     shop.sql(change, ['{"amount_total": 200}', broken.session])
     stripe_events.sweep(shop.stripe_account, memo)
     assert shop.balance(tenant) == usd("7")

@@ -11,8 +11,8 @@ from engine.invoicing import collection
 from engine.owner_credit import corrections, covered_topups
 from engine.reporting import revenue
 from portal.notifications import fan_out
-from tests.harness import RATES, event, turn, usd
-from tests.payments.helpers import fail, kinds, words
+from tests.harness import RATES, event, hold, turn, usd
+from tests.payments.helpers import fail, kinds, told, words
 from tests.postpaid.helpers import LAST, SECOND, THIRD, close, during, listed, postpaid
 from tests.selling.helpers import REASON, correct, correction, is_sound, killed
 
@@ -205,6 +205,41 @@ def test_repricing_gives_each_row_what_it_would_be_charged_now_and_never_raises_
     )
     assert earned(shop)[1] == true_cost
     assert is_sound(shop)
+
+
+def test_a_turn_that_was_priced_by_its_hold_is_repriced_by_that_price(shop):
+    tenant = shop.tenant("100")
+
+    def set_price(rate):
+        rates = {"input": rate, "output": rate}
+        shop.api.post("/v1/prices", {"provider": "azure", "model": "prod", "per_million": rates})
+
+    set_price("50")
+    for reply in ("gpt-4o", "a-name-with-no-price"):
+        shop.billing.hold(hold(tenant, "0.1", reply, provider="azure", model="prod"))
+        shop.billing.debit([turn(tenant, "0.1", reply, provider="azure", model=reply)])
+    set_price("10")
+
+    correct(shop, "--reprice", "--apply")
+
+    assert set(corrected(shop, tenant).items()) == {
+        ("gpt-4o", "5.00"),
+        ("a-name-with-no-price", "5.00"),
+    }
+
+
+def test_a_small_correction_does_not_silence_the_low_balance_alert(new_site):
+    site = new_site()
+    tenant = site.tenant("100")
+    site.billing.debit([turn(tenant, "0.05")])
+    correct(site, "--void", "--apply")
+
+    site.billing.debit([turn(tenant, "95")])
+    site.roll_up()
+
+    assert ["below 10.00 USD" in each for each in told(site, tenant, "wallet.low_balance")] == [
+        True
+    ]
 
 
 def test_postpaid_rows_come_off_the_next_invoice_and_a_negative_total_carries_forward(shop):
