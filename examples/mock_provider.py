@@ -10,7 +10,7 @@ import re
 import threading
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
@@ -41,7 +41,8 @@ _MAX_PAUSE_SECONDS = 30
 class Script:
     """How to answer one request. `after` counts the words streamed before a cut or a pause.
 
-    `extra` adds fields to the response. `at_limit` says that it reached the output limit.
+    `extra` adds fields to the response, and `more_usage` to its usage. `at_limit` says that it
+    reached the output limit.
     """
 
     status: int = 200
@@ -52,6 +53,7 @@ class Script:
     at_limit: bool = False
     text: str | None = None
     extra: Json | None = None
+    more_usage: Json = field(default_factory=dict)
     events: list[Json] | None = None
 
 
@@ -73,7 +75,11 @@ def _tool_to_call(request: Json) -> str | None:
 
 def _chat(request: Json, script: Script) -> Answer:
     counts = {"prompt_tokens": INPUT_TOKENS, "completion_tokens": OUTPUT_TOKENS}
-    usage = counts | {"total_tokens": sum(counts.values())} if script.usage else None
+    usage = (
+        counts | {"total_tokens": sum(counts.values())} | script.more_usage
+        if script.usage
+        else None
+    )
     base = {"id": "chat", "created": 1, "model": request["model"]} | (script.extra or {})
     message: Json = {"role": "assistant", "content": script.text or ANSWER}
     deltas: list[Json] = [{"content": word} for word in WORDS]
@@ -103,7 +109,7 @@ def _response(request: Json, script: Script) -> Answer:
         "output_tokens": OUTPUT_TOKENS,
         "output_tokens_details": {"reasoning_tokens": 0},
         "total_tokens": INPUT_TOKENS + OUTPUT_TOKENS,
-    }
+    } | script.more_usage
     base = {"id": "resp", "object": "response", "created_at": 1, "model": request["model"]}
     part = {"type": "output_text", "text": script.text or ANSWER, "annotations": []}
     item: Json = {"id": "msg", "type": "message", "role": "assistant", "content": [part]}
@@ -135,7 +141,7 @@ def _response(request: Json, script: Script) -> Answer:
 
 
 def _message(request: Json, script: Script) -> Answer:
-    usage = {"input_tokens": INPUT_TOKENS, "output_tokens": OUTPUT_TOKENS}
+    usage = {"input_tokens": INPUT_TOKENS, "output_tokens": OUTPUT_TOKENS} | script.more_usage
     base = {"id": "msg", "type": "message", "role": "assistant", "model": request["model"]}
     base |= script.extra or {}
     block: Json = {"type": "text", "text": script.text or ANSWER}
@@ -154,7 +160,9 @@ def _message(request: Json, script: Script) -> Answer:
         for delta in deltas:
             yield {"type": "content_block_delta", "index": 0, "delta": delta}
         yield {"type": "content_block_stop", "index": 0}
-        yield {"type": "message_delta", "delta": stop, "usage": usage}
+        # Only the first event splits cache writes by their lifetime.
+        totals = {name: count for name, count in usage.items() if name != "cache_creation"}
+        yield {"type": "message_delta", "delta": stop, "usage": totals}
         yield {"type": "message_stop"}
 
     return {"content": [block], "usage": usage} | stop | base, events()
@@ -165,7 +173,7 @@ def _gemini(request: Json, script: Script) -> Answer:
 
     def chunk(part: Json, output_tokens: int, **candidate: object) -> Json:
         counts = {"promptTokenCount": INPUT_TOKENS, "candidatesTokenCount": output_tokens}
-        usage = counts | {"totalTokenCount": sum(counts.values())}
+        usage = counts | {"totalTokenCount": sum(counts.values())} | script.more_usage
         content = {"role": "model", "parts": [part]}
         body = {"candidates": [{"content": content, **candidate}], "modelVersion": request["model"]}
         return body | ({"usageMetadata": usage} if script.usage else {})

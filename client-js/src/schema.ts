@@ -102,6 +102,11 @@ export interface components {
         HoldReleased: {
             released: boolean;
         };
+        /** Listing[Tenant] */
+        Listing_Tenant_: {
+            data: components["schemas"]["Tenant"][];
+            next: string | null;
+        };
         /** Tenant */
         Tenant: {
             id: string;
@@ -111,6 +116,63 @@ export interface components {
             timezone: string;
             email: string | null;
             suspended: boolean;
+            stripe_customer: string | null;
+            rate_card: string;
+        };
+        /** Listing[ListedPrice] */
+        Listing_ListedPrice_: {
+            data: components["schemas"]["ListedPrice"][];
+            next: string | null;
+        };
+        /**
+         * ListedPrice
+         * @description `per_million` is for a short prompt on the standard tier, and is null with `same_as`.
+         */
+        ListedPrice: {
+            id: number;
+            provider: string;
+            model: string;
+            per_million: {
+                [key: string]: string;
+            } | null;
+            currency: string;
+            same_as: components["schemas"]["SameAs"] | null;
+            effective_from: string;
+            state: components["schemas"]["PriceState"];
+        };
+        /**
+         * SameAs
+         * @description The model whose price a deployment or alias has, now and after every change.
+         */
+        SameAs: {
+            provider: string;
+            model: string;
+        };
+        /**
+         * PriceState
+         * @enum {unknown}
+         */
+        PriceState: "in_force" | "past" | "scheduled" | "withdrawn";
+        /** Listing[ListedMeter] */
+        Listing_ListedMeter_: {
+            data: components["schemas"]["ListedMeter"][];
+            next: string | null;
+        };
+        /** ListedMeter */
+        ListedMeter: {
+            id: number;
+            event_type: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            unit_price: string;
+            effective_from: string;
+            state: components["schemas"]["PriceState"];
+        };
+        /** Withdrawn */
+        Withdrawn: {
+            withdrawn: boolean;
         };
         /**
          * NewPrice
@@ -193,14 +255,6 @@ export interface components {
             /** @default null */
             text_messages?: string | null;
         };
-        /**
-         * SameAs
-         * @description The model whose price a deployment or alias has, now and after every change.
-         */
-        SameAs: {
-            provider: string;
-            model: string;
-        };
         /** NewMeter */
         NewMeter: {
             event_type: string;
@@ -228,7 +282,10 @@ export interface components {
              */
             effective_from?: string | null;
         };
-        /** Topup */
+        /**
+         * Topup
+         * @description `state` is `status` in finer detail. `checkout_url` is where it is paid.
+         */
         Topup: {
             id: string;
             /** @enum {unknown} */
@@ -253,7 +310,21 @@ export interface components {
             disputed: string;
             automatic: boolean;
             created_at: string;
+            purpose: components["schemas"]["Purpose"];
+            state: components["schemas"]["TopupState"];
         };
+        /**
+         * Purpose
+         * @description Only the schema owner can start the last two.
+         * @enum {unknown}
+         */
+        Purpose: "correction" | "opening" | "plan" | "purchase";
+        /**
+         * TopupState
+         * @description What a top-up's `status` and its reversals come to, as a customer is told it.
+         * @enum {unknown}
+         */
+        TopupState: "awaiting_payment" | "cancelled" | "charged_back" | "charging" | "disputed" | "expired" | "failed" | "invoiced" | "mismatch" | "not_started" | "paid" | "partly_refunded" | "preparing" | "processing" | "refunded" | "too_small" | "unconfirmed" | "void";
         /** PortalLink */
         PortalLink: {
             url: string;
@@ -356,6 +427,8 @@ export interface components {
             units: number | null;
             user: string | null;
             tags: string[];
+            /** @description The name that reports use. */
+            canonical_model: string | null;
         };
         /** Listing[UsageGroup] */
         Listing_UsageGroup_: {
@@ -364,7 +437,8 @@ export interface components {
         };
         /**
          * UsageGroup
-         * @description By user, the key null gathers the usage that names none.
+         * @description By user, the key null gathers the usage that names none. By tag, an event counts under each
+         *     of its tags. By model, the key is the canonical name.
          */
         UsageGroup: {
             key: string | null;
@@ -385,7 +459,10 @@ export interface components {
             data: components["schemas"]["Invoice"][];
             next: string | null;
         };
-        /** Invoice */
+        /**
+         * Invoice
+         * @description `state` is `status` in finer detail. `owed` is what is left to pay, with any tax.
+         */
         Invoice: {
             id: string;
             period: string;
@@ -410,12 +487,24 @@ export interface components {
              */
             carried_out: string;
             /** @enum {unknown} */
-            status: "carried" | "failed" | "open" | "paid";
+            status: "carried" | "failed" | "open" | "paid" | "uncollectible" | "void";
+            state: components["schemas"]["InvoiceState"];
+            overdue: boolean;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            owed: string;
             closed_at: string;
             due_at: string | null;
             url: string | null;
             lines: components["schemas"]["InvoiceLine"][];
         };
+        /**
+         * InvoiceState
+         * @enum {unknown}
+         */
+        InvoiceState: "carried" | "charged_back" | "credited" | "deferred" | "disputed" | "needs_address" | "needs_email" | "open" | "overdue" | "paid" | "partly_refunded" | "payment_failed" | "refunded" | "sending" | "uncollectible" | "void";
         /**
          * InvoiceLine
          * @description A turn counts as one unit.
@@ -601,6 +690,10 @@ export interface components {
              * @default null
              */
             email?: string | null;
+            /** @default null */
+            rate_card?: string | null;
+            /** @default null */
+            stripe_customer?: string | null;
         };
         /** TenantChange */
         TenantChange: {
@@ -609,16 +702,30 @@ export interface components {
             billing?: "postpaid" | "prepaid";
             email?: string | null;
             suspended?: boolean;
+            /** @description A card that `turnledger pin` made, or `default`. */
+            rate_card?: string;
+            /** @description A customer of yours at Stripe. By default, one is made when needed. */
+            stripe_customer?: string;
         };
-        /** NewTopup */
+        /**
+         * NewTopup
+         * @description With `invoice`, Stripe emails one. If the code covers it all, it is credited at once.
+         */
         NewTopup: {
             /**
              * @description A decimal string in whole currency units.
              * @example 12.50
              */
             amount: string;
+            /**
+             * @default checkout
+             * @enum {unknown}
+             */
+            method?: "checkout" | "invoice";
             /** @default null */
             promotion_code?: string | null;
+            /** @default null */
+            return_url?: string | null;
         };
         /** NewPortalLink */
         NewPortalLink: {

@@ -117,6 +117,26 @@ def test_openais_searches_are_charged(extra, charge, stream, ledger, account, pr
     assert account.charges() == [charge]
 
 
+@pytest.mark.parametrize("how", ["sync", "sync stream"])
+def test_langchain_passes_on_openais_searches_and_tier(how, ledger, account, provider):
+    stack = stacks.LangChain(ledger, provider.url)
+    stack.model = ledger.wrap(stack.chat_model(provider.url, model="gpt-5", use_responses_api=True))
+    usage = {"input_tokens": 1000, "output_tokens": 200, "total_tokens": 1200}
+    response = {"id": "r", "model": "gpt-5", "status": "completed", "service_tier": "flex"}
+    response |= {"output": [SEARCH], "usage": usage}
+    events = [
+        {"type": "response.output_item.done", "output_index": 0, "item": SEARCH},
+        {"type": "response.completed", "response": response},
+    ]
+    provider.scripts.append(Script(extra=response, events=events if "stream" in how else None))
+
+    with ledger.paying(account.id):
+        stacks.call(stack, how)
+
+    # Flex halves gpt-5's 1.25 and 10 a million, and the search is 0.01.
+    assert account.charges() == ["0.011625"]
+
+
 def test_geminis_grounding_is_charged(new_ledger, gateway, account, provider):
     ledger = new_ledger(gateway.url)
     grounded = Script(extra={"groundingMetadata": {"webSearchQueries": ["a", "b", "a"]}})

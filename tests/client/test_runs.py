@@ -160,6 +160,12 @@ def test_a_langchain_fallback_pays_only_for_the_model_that_answers(ledger, accou
 
 
 def test_a_langchain_stream_that_loses_its_input_count_is_an_estimate(ledger, account, provider):
+    from langchain_anthropic import ChatAnthropic
+
+    class ChatElsewhere(ChatAnthropic):
+        pass
+
+    model = ChatElsewhere(model="claude-sonnet-4-6", base_url=provider.url, api_key="mock")
     usage = {"input_tokens": 1000, "output_tokens": 1}
     events = [
         {"type": "message_start", "message": {"model": "claude-sonnet-4-6", "usage": usage}},
@@ -173,7 +179,7 @@ def test_a_langchain_stream_that_loses_its_input_count_is_an_estimate(ledger, ac
     provider.scripts.append(Script(events=events))
 
     with ledger.paying(account.id):
-        list(stacks.LangChainAnthropic(ledger, provider.url).model.stream("x" * 4000))
+        list(ledger.wrap(model).stream("x" * 4000))
 
     assert account.charges() == [f"~{ANTHROPIC.charge}"]
 

@@ -49,6 +49,39 @@ def test_each_way_to_call_is_billed_once(kind, ledger, account, provider):
     assert len(provider.requests) == count
 
 
+# 800 of the 1,000 tokens are read from the cache, at a half (OpenAI) or a tenth of the price.
+# Anthropic also writes 1,000 for an hour at 6 a million, and makes two searches at 0.01.
+CACHED = {"cached_tokens": 800}
+RICHER_USAGE = {
+    stacks.GPT: ({"prompt_tokens_details": CACHED, "input_tokens_details": CACHED}, "0.0035"),
+    stacks.GEMINI: ({"cachedContentTokenCount": 800}, "0.000584"),
+    stacks.CLAUDE: (
+        {
+            "input_tokens": 200,
+            "cache_read_input_tokens": 800,
+            "cache_creation_input_tokens": 1000,
+            "cache_creation": {"ephemeral_5m_input_tokens": 0, "ephemeral_1h_input_tokens": 1000},
+            "server_tool_use": {"web_search_requests": 2, "web_fetch_requests": 0},
+        },
+        "0.02984",
+    ),
+}
+
+
+@pytest.mark.parametrize("how", ["async", "async stream"])
+def test_the_cache_and_searches_keep_their_prices(how, stack, ledger, account, provider):
+    usage, charge = RICHER_USAGE[stack.charge]
+    other_api = (
+        "prompt_tokens_details" if isinstance(stack, stacks.Agents) else "input_tokens_details"
+    )
+    provider.scripts.append(Script(more_usage={k: v for k, v in usage.items() if k != other_api}))
+
+    with ledger.paying(account.id):
+        call(stack, how)
+
+    assert account.charges() == [charge]
+
+
 @pytest.mark.parametrize("streamed", [False, True])
 async def test_each_call_of_a_tool_loop_is_a_turn_of_its_run(streamed, stack, ledger, account):
     with ledger.paying(account.id, user="ada", tags=["support"], run_id="chat-7") as run:
@@ -116,6 +149,7 @@ def test_a_stream_that_breaks_off_is_not_free(stack, ledger, account, provider):
     # input, and 11 bytes of text make 3 tokens. Gemini has counted 1,000 and 2, which
     # the client raises to those 3 in the frameworks' shapes.
     measured = {
+        stacks.LangChainAnthropic: "0.003045",
         stacks.PydanticAiAnthropic: "0.003045",
         stacks.LiteLlmAnthropic: "0.003045",
         stacks.Google: "0.000305",

@@ -19,6 +19,7 @@ from pydantic import Field
 
 from turnledger_client import replies
 from turnledger_client.errors import Unmetered
+from turnledger_client.integrations import openai_anthropic
 from turnledger_client.metering import bounds, text_requests
 from turnledger_client.metering.framework_calls import aheld, held
 from turnledger_client.metering.meter import FrameworkCall, Meter
@@ -56,6 +57,35 @@ def wrap(model: BaseChatModel, meter: Meter) -> BaseChatModel:
 
 @functools.cache
 def _metered_class(base: Any) -> type:
+    def _get_ls_params(self: Any, *args: Any, **options: Any) -> Any:
+        return base._get_ls_params(self, *args, **options) | {_METERED: True}
+
+    is_anthropic = base.__name__ == "ChatAnthropic" and hasattr(base, "_async_client")
+    overrides = _metered_clients(base) if is_anthropic else _metered_methods(base)
+    namespace = overrides | {
+        "__module__": base.__module__,
+        "_get_ls_params": _get_ls_params,
+        "_stream_chat_model_events": None,  # Without it, events are made from `_stream`.
+        # It is a field so that it survives `configurable_fields`, which rebuilds a model from them.
+        "__annotations__": {"turnledger_meter": Any},
+        "turnledger_meter": Field(exclude=True, repr=False),
+    }
+    metered: Any = type(base)(base.__name__, (base,), namespace)
+    metered._unmetered = base
+    return metered  # type: ignore[no-any-return]
+
+
+def _metered_clients(base: Any) -> Json:
+    """ChatAnthropic's streams drop the cache's lifetime and the searches, which its SDK sees."""
+
+    def metered(name: str) -> property:
+        original = getattr(base, name).__get__
+        return property(lambda self: openai_anthropic.wrap(original(self), self.turnledger_meter))
+
+    return {name: metered(name) for name in ("_client", "_async_client")}
+
+
+def _metered_methods(base: Any) -> Json:
     def _generate(self: Any, messages: list[BaseMessage], *args: Any, **options: Any) -> Any:
         if self.turnledger_meter.is_off():
             return base._generate(self, messages, *args, **options)
@@ -95,27 +125,13 @@ def _metered_class(base: Any) -> type:
             async for chunk in stream:
                 yield chunk
 
-    def _get_ls_params(self: Any, *args: Any, **options: Any) -> Any:
-        return base._get_ls_params(self, *args, **options) | {_METERED: True}
-
     # LangChain falls back on another of these where a model lacks one, which is then metered.
     # It also reads their signatures, to see whether they take a `run_manager`.
-    overrides = {
+    return {
         method.__name__: functools.wraps(getattr(base, method.__name__))(method)
         for method in (_generate, _agenerate, _stream, _astream)
         if getattr(base, method.__name__) is not getattr(BaseChatModel, method.__name__)
     }
-    namespace = overrides | {
-        "__module__": base.__module__,
-        "_get_ls_params": _get_ls_params,
-        "_stream_chat_model_events": None,  # Without it, events are made from `_stream`.
-        # It is a field so that it survives `configurable_fields`, which rebuilds a model from them.
-        "__annotations__": {"turnledger_meter": Any},
-        "turnledger_meter": Field(exclude=True, repr=False),
-    }
-    metered: Any = type(base)(base.__name__, (base,), namespace)
-    metered._unmetered = base
-    return metered  # type: ignore[no-any-return]
 
 
 async def _kept_open(chunks: AsyncIterator[Any]) -> AsyncIterator[Any]:
@@ -203,7 +219,7 @@ class _Chunks(StreamReader):
         report = self.turn.so_far
         report.observe({"content": list(self._blocks.values())})
         if report.usage and not report.usage.get("input_tokens"):
-            # ChatAnthropic loses the input count if the server gives it only in the first event.
+            # Some models lose the input count if the provider gives it only in its first event.
             output_bytes = report.usage.get("output_tokens", 0) * BYTES_PER_TOKEN
             report.usage, report.completion_bytes = None, output_bytes
         super().conclude(complete)
