@@ -312,6 +312,7 @@ export interface components {
             created_at: string;
             purpose: components["schemas"]["Purpose"];
             state: components["schemas"]["TopupState"];
+            correction_id: string | null;
         };
         /**
          * Purpose
@@ -429,6 +430,9 @@ export interface components {
             tags: string[];
             /** @description The name that reports use. */
             canonical_model: string | null;
+            /** @description What was given back of the charge. */
+            corrected: string | null;
+            correction_id: string | null;
         };
         /** Listing[UsageGroup] */
         Listing_UsageGroup_: {
@@ -520,6 +524,29 @@ export interface components {
              * @example 12.50
              */
             amount: string;
+            correction_id: string | null;
+        };
+        /** Listing[Correction] */
+        Listing_Correction_: {
+            data: components["schemas"]["Correction"][];
+            next: string | null;
+        };
+        /**
+         * Correction
+         * @description Prepaid rows come back as a top-up. Postpaid rows come off the next invoice.
+         */
+        Correction: {
+            id: string;
+            reason: string;
+            count: number;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            amount: string;
+            topup_id: string | null;
+            invoice_id: string | null;
+            created_at: string;
         };
         /**
          * Turn
