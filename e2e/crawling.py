@@ -36,6 +36,8 @@ KNOWN_FORMS = {
     "admin.invite": "email role",
     "admin.withdraw": "email",
     "admin.change": "role",
+    "admin.require_sso": "",
+    "admin.allow_passwords": "",
     "admin.add_endpoint": "url",
     "admin.remove_endpoint": "",
     "admin.test_endpoint": "",

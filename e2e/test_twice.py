@@ -139,9 +139,9 @@ def test_joining_two_step_and_a_reset_survive_a_double_click(portal, visit, scri
     page.goto("/forgot")
     send_twice(portal, page, page.locator("form"), email=email)
     [(body,)] = portal.sql(
-        "SELECT body FROM outbox WHERE address = %s AND body LIKE '%%/reset/%%'", [email]
+        "SELECT body FROM outbox WHERE address = %s AND subject LIKE 'Reset%%'", [email]
     )
-    page.goto(re.search(r"/reset/\S+", body)[0])
+    page.goto(re.search(r"/reset/\S+", portal.runtime.vault.decrypt(body))[0])
     assert "expired" not in send_twice(portal, page, page.locator("form").first)
 
     page = visit(java_script_enabled=scripts)

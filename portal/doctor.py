@@ -13,6 +13,7 @@ from sqlalchemy import func, select
 from engine.core.periods import utcnow
 from engine.errors import Misconfigured, Problem
 from engine.payments import rehearsal
+from portal.accounts import oidc, sso, vault
 from portal.notifications import smtp
 from portal.notifications.outbox import Undelivered
 from portal.runtime import Runtime
@@ -35,6 +36,7 @@ class Note(Exception):
 def examine(runtime: Runtime) -> Iterator[Finding]:
     """Every check, whatever those before it found. Stripe is called only with a key of its mode."""
     yield _try("Database roles", _roles, runtime)
+    yield _try("Secret key", _secret_key, runtime)
     yield _try("Durability", _durability, runtime)
     yield _try("Database clock", _database_clock, runtime)
     yield (key := _try("Stripe key", _key, runtime))
@@ -46,6 +48,7 @@ def examine(runtime: Runtime) -> Iterator[Finding]:
         yield _try("Clock against Stripe", _stripe_clock, runtime)
     yield _try("Public URL", _public_url, runtime)
     yield _try("Mail", _mail, runtime)
+    yield _try("Single sign-on", _single_sign_on, runtime)
 
 
 def _try(name: str, check: Callable[[Runtime], str], runtime: Runtime) -> Finding:
@@ -60,6 +63,13 @@ def _try(name: str, check: Callable[[Runtime], str], runtime: Runtime) -> Findin
 def _roles(runtime: Runtime) -> str:
     runtime.check_roles()
     return "each has its own rights and no more"
+
+
+def _secret_key(runtime: Runtime) -> str:
+    with runtime.portal.transaction(read_only=True) as tx:
+        key = runtime.vault.key_of(vault.deployment_secret(tx))
+    place = "TURNLEDGER_SECRET_KEY" if key in runtime.vault.given else runtime.vault.file
+    return f"{vault.fingerprint(key)}, from {place}, opens the stored secrets"
 
 
 def _durability(runtime: Runtime) -> str:
@@ -157,3 +167,23 @@ def _mail(runtime: Runtime) -> str:
             return "the mail server took the connection and any login; nothing was sent"
     except Undelivered as error:
         raise Misconfigured(f"check TURNLEDGER_SMTP_URL: {error}") from None
+
+
+def _single_sign_on(runtime: Runtime) -> str:
+    """Only a sign-in can prove the client's id and secret."""
+    with runtime.portal.transaction(staff=True, read_only=True) as tx:
+        required = sso.required(tx)
+    if (settings := runtime.settings.oidc) is None:
+        if required:
+            raise Misconfigured(
+                "it is required, so set TURNLEDGER_OIDC_ISSUER or run `turnledger sso optional`"
+            )
+        return "it is off"
+    try:
+        oidc.check(settings)
+    except Problem as problem:
+        raise Misconfigured(f"check TURNLEDGER_OIDC_ISSUER: {problem}") from None
+    return (
+        f"{settings.issuer} publishes its keys; it must allow the redirect address "
+        f"{runtime.settings.base_url}/login/sso/callback"
+    )

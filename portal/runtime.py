@@ -13,6 +13,7 @@ from engine.core.database import Database
 from engine.core.roles import role_name
 from engine.errors import Misconfigured
 from portal.accounts.keys import KeyCache
+from portal.accounts.vault import Vault, deployment_secret
 from portal.settings import Settings, url_variable
 
 if TYPE_CHECKING:
@@ -31,14 +32,24 @@ class Runtime:
         # For background work, which also collects unpaid turns.
         self.payments_billing = Billing(self.payments)
         self.keys = KeyCache(self.portal)
+        self.vault = Vault(settings)
         self._stand_in: StandIn | None = None
         with self.portal.transaction(read_only=True) as tx:
             schema.check_current(tx)
             self.deployment = deployment.load(tx)
-            self._secret: str = tx.plain.value("SELECT secret FROM deployment")
+            self._stored_secret = deployment_secret(tx)
+
+    @cached_property
+    def _secret(self) -> str:
+        """It is opened only when needed, so the commands that keep the books run without the key."""
+        self.vault.key_of(self._stored_secret)
+        return self.vault.decrypt(self._stored_secret)
+
+    def check_secret_key(self) -> None:
+        self.secret_for("a check")
 
     def secret_for(self, purpose: str) -> str:
-        """The same on every node, with nothing to configure."""
+        """The same on every node, and after a change of key."""
         return hmac.new(self._secret.encode(), purpose.encode(), "sha256").hexdigest()
 
     def check_roles(self) -> None:
@@ -63,7 +74,8 @@ class Runtime:
     @property
     def _webhook_secret(self) -> str:
         if self.deployment.sandbox and not self.settings.stripe_webhook_secret:
-            return f"whsec_{self.secret_for('stand-in')}"
+            # It guards nothing: whoever can reach a sandbox can pay with play money.
+            return "whsec_sandbox"
         return self.settings.stripe_webhook_secret
 
     def start_stand_in(self, endpoint: str | None = None) -> "StandIn":

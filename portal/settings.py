@@ -1,6 +1,7 @@
 """Settings, from `TURNLEDGER_*` variables."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +11,13 @@ import platformdirs
 
 from engine.core.roles import ROLES
 from engine.errors import Misconfigured
+
+
+@dataclass(frozen=True, slots=True)
+class OidcSettings:
+    issuer: str
+    client_id: str
+    client_secret: str = field(repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +36,8 @@ class Settings:
     smtp_url: str | None = field(default=None, repr=False)
     mail_from: str | None = None
     metrics_token: str | None = field(default=None, repr=False)
+    oidc: OidcSettings | None = None
+    secret_keys: tuple[str, ...] = field(default=(), repr=False)
     # `serve` fills these in for the processes that it starts.
     listen_url: str = "http://127.0.0.1:8000"
     stand_in_url: str | None = None
@@ -64,6 +74,20 @@ def _check_smtp_url(url: str) -> None:
         raise Misconfigured("TURNLEDGER_SMTP_URL must start smtp://, smtps:// or smtp+plain://")
 
 
+def _oidc(issuer: str | None, client_id: str | None, secret: str | None) -> OidcSettings | None:
+    if not (issuer or client_id or secret):
+        return None
+    if not (issuer and client_id and secret):
+        raise Misconfigured(
+            "single sign-on needs all three of TURNLEDGER_OIDC_ISSUER, TURNLEDGER_OIDC_CLIENT_ID "
+            "and TURNLEDGER_OIDC_CLIENT_SECRET"
+        )
+    issuer = issuer.removesuffix("/.well-known/openid-configuration")
+    if not re.fullmatch(r"(https://[\w.-]+|http://(127\.0\.0\.1|localhost))(:\d+)?(/\S*)?", issuer):
+        raise Misconfigured("TURNLEDGER_OIDC_ISSUER must be like https://accounts.google.com")
+    return OidcSettings(issuer, client_id, secret)
+
+
 def load(environ: Mapping[str, str] = os.environ) -> Settings:
     def get(name: str) -> str | None:
         return environ.get(f"TURNLEDGER_{name}", "").strip() or None
@@ -95,4 +119,6 @@ def load(environ: Mapping[str, str] = os.environ) -> Settings:
         smtp_url=smtp,
         mail_from=get("MAIL_FROM"),
         metrics_token=get("METRICS_TOKEN"),
+        secret_keys=tuple((get("SECRET_KEY") or "").replace(",", " ").split()),
+        oidc=_oidc(get("OIDC_ISSUER"), get("OIDC_CLIENT_ID"), get("OIDC_CLIENT_SECRET")),
     )

@@ -34,7 +34,7 @@ def furnish(site, long=False):
         tenant, _ = tenants.create(tx, name(unique("full")), name("Globex"), email="ap@example.com")
         changes.add_meter(tx, meter := name(unique("scan")).lower(), "0.015")
         key = keys.create(tx, name("Dashboard"), ["read"], tenant, by_customer=True)
-        endpoint = endpoints.add(tx, "http://127.0.0.1:9/" + name("hook"))
+        endpoint = endpoints.add(tx, site.runtime.vault, "http://127.0.0.1:9/" + name("hook"))
         token, _ = links.create(
             tx, "invitation", email="new@example.com", tenant=tenant.key, role="viewer"
         )

@@ -39,12 +39,14 @@ from engine.tenants import tenants, wallets
 from portal import settings
 from portal.accounts import keys, users
 from portal.cli import main
+from portal.cli.secret_key import encrypt_secrets
 from portal.runtime import Runtime
 
 SHARED = Path(__file__).parents[2] / "shared"
 TURNLEDGER = str(Path(sys.executable).with_name("turnledger"))
 CITUS_URL = os.environ.get("TURNLEDGER_TEST_CITUS_URL")
 PASSWORD = "correct horse battery"
+SECRET_KEY = "the-key-of-every-test-deployment"
 CARD = "4242424242424242"
 # A million input tokens of the test model cost 3, so 100,000 cost 0.30.
 RATES = {"input": "3", "cache_read": "0.30", "cache_write": "3.75", "output": "15"}
@@ -179,6 +181,9 @@ def _initialise(server_url, payments, markup, currency):
     with mock.patch.object(catalogue, "entries", _catalogue):
         terms = {"markup": Decimal(markup), "minimum": usd("0.001"), "currency": currency}
         schema.initialise(owner_url, passwords, payments=payments, **terms)
+    encrypt_secrets(
+        settings.Settings(Path(), {"owner": owner_url}, secret_keys=(SECRET_KEY,)), None
+    )
     return owner_url, passwords
 
 
@@ -329,6 +334,8 @@ class Site:
         self.urls["owner"] = self.owner_url
         self.environment = clean_environment(
             TURNLEDGER_HOME=str(folder),
+            # An earlier release had no key, and `migrate` must make one.
+            TURNLEDGER_SECRET_KEY="" if existing else SECRET_KEY,
             **{settings.url_variable(role): url for role, url in self.urls.items()},
             **{f"TURNLEDGER_{name.upper()}": value for name, value in variables.items()},
         )

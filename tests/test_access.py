@@ -23,7 +23,8 @@ ALLOWED = {
             service.prometheus service.brand_css service.logo
             reference.source reference.page stripe.webhook stripe.returned auth.login auth.sign_in
             auth.code auth.check_code auth.logout auth.portal_link auth.forgot auth.send_reset
-            auth.reset auth.set_password auth.invitation auth.accept auth.mailbox""",
+            auth.reset auth.set_password auth.invitation auth.accept auth.mailbox
+            sso.begin sso.finish sso.rescue sso.use_rescue""",
         ),
         (
             SIGNED_IN,
@@ -57,7 +58,8 @@ ALLOWED = {
             admin.key_list admin.create_key admin.revoke_key admin.add_price admin.add_meter
             admin.add_same_as admin.test_endpoint admin.resend
             admin.add_exchange_rate admin.staff_list admin.invite admin.withdraw admin.change
-            admin.webhooks admin.add_endpoint admin.remove_endpoint admin.look admin.change_look""",
+            admin.webhooks admin.add_endpoint admin.remove_endpoint admin.look admin.change_look
+            admin.require_sso admin.allow_passwords""",
         ),
     ]
     for endpoint in endpoints.split()

@@ -14,7 +14,7 @@ def mailed_link(site, address):
     [(body,)] = site.sql(
         "SELECT body FROM outbox WHERE address = %s ORDER BY id DESC LIMIT 1", [address]
     )
-    return re.search(r"http\S+", body)[0]
+    return re.search(r"http\S+", site.runtime.vault.decrypt(body))[0]
 
 
 def signed_in(browser):

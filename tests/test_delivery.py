@@ -68,7 +68,7 @@ def receiver():
 
 def endpoint_with(site, url, messages=1):
     with site.staff() as tx:
-        endpoint = endpoints.add(tx, url)
+        endpoint = endpoints.add(tx, site.runtime.vault, url)
         for n in range(messages):
             outbox.queue(tx, "webhook", endpoint.id, "wallet.empty", f'{{"n": {n}}}')
     return endpoint.id

@@ -120,6 +120,8 @@ ALLOWED = {
         sent_forms: select, insert, update, delete;
         sessions: select, insert, update, delete;
         set_aside: select, insert, update, delete;
+        sso_identities: select, insert, delete;
+        sso_requirement: select, insert, delete;
         stripe_customers: select;
         stripe_reads: select;
         tenants: select, insert, update (email low_balance name);

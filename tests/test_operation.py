@@ -113,9 +113,10 @@ def test_a_managed_server_needs_no_superuser_and_serve_never_takes_the_owner(pos
         admin.execute("ALTER DATABASE rented SET synchronous_commit = off")
     owner = make_conninfo(postgres, user="landlord", password="p@ss", dbname="rented")
 
-    result = run_cli(
-        clean_environment(TURNLEDGER_DATABASE_URL=owner), "init", "--payments", "sandbox"
+    admin = clean_environment(
+        TURNLEDGER_DATABASE_URL=owner, TURNLEDGER_HOME=str(tmp_path / "admin")
     )
+    result = run_cli(admin, "init", "--payments", "sandbox")
 
     urls = dict(word.split("=", 1) for word in shlex.split(result.stdout))
     environment = clean_environment(TURNLEDGER_HOME=str(tmp_path / "unused"), **urls)
@@ -238,12 +239,15 @@ def test_a_populated_database_is_upgraded_by_racing_nodes_and_serve_names_the_fi
         f"TURNLEDGER_{role.upper()}_URL": roles.role_url(owner_url, role, passwords[role])
         for role in passwords
     }
-    environment = clean_environment(TURNLEDGER_DATABASE_URL=owner_url, **urls)
+    environment = clean_environment(
+        TURNLEDGER_DATABASE_URL=owner_url, TURNLEDGER_HOME=str(tmp_path), **urls
+    )
     assert "run `turnledger migrate`" in run_cli(environment, "serve", "--port", "0").stderr
 
     results = race(3, lambda _: run_cli(environment, "migrate"))
 
-    assert sorted(result.stdout[:8] for result in results) == ["Migrated", "The sche", "The sche"]
+    said = sorted(line[:8] for result in results for line in result.stdout.splitlines())
+    assert said == ["Migrated", "TURNLEDG", "The sche", "The sche"]
     assert [run_cli(environment, command).returncode for command in ("verify", "reconcile")] == [
         0,
         0,
@@ -291,6 +295,7 @@ def test_a_backup_restores_whole_into_a_new_home(new_site, tmp_path):
         0,
         0,
     ]
+    (home / "secret.key").write_text(site.environment["TURNLEDGER_SECRET_KEY"])
     server = Server(environment, tmp_path / "log")
     try:
         api = Api(server.url, site.key)

@@ -1,4 +1,4 @@
-"""Links that work once: invitations, password resets and portal links."""
+"""Links that work once: invitations, password resets, portal links and rescue links."""
 
 from collections.abc import Sequence
 from datetime import datetime, timedelta
@@ -15,6 +15,7 @@ LIFETIMES = {
     "invitation": timedelta(days=7),
     "reset": timedelta(hours=1),
     "portal": timedelta(minutes=5),
+    "rescue": timedelta(minutes=15),
 }
 _KEPT_AFTERWARDS = timedelta(days=30)
 
@@ -86,6 +87,15 @@ def invitations(tx: Tx, tenant_key: int | None) -> Sequence[OneTimeLink]:
     return tx.scalars(
         select(OneTimeLink).where(_invited_to(tenant_key)).order_by(OneTimeLink.email)
     ).all()
+
+
+def use_staff_invitation(tx: Tx, email: str) -> OneTimeLink | None:
+    """For someone who has proved the address in another way than by following the link."""
+    theirs = select(OneTimeLink).where(_invited_to(None), OneTimeLink.email == email)
+    link = tx.scalar(theirs.where(OneTimeLink.expires_at > utcnow()).with_for_update())
+    if link is not None:
+        link.used_at = link.expires_at = utcnow()
+    return link
 
 
 def withdraw(tx: Tx, tenant_key: int | None, email: str) -> bool:

@@ -1,6 +1,7 @@
 """The tables of people and programs: keys, users, sessions, links, the audit log and branding."""
 
 from datetime import datetime
+from enum import StrEnum, auto
 
 from sqlalchemy import ForeignKey, LargeBinary, true
 from sqlalchemy.dialects.postgresql import ARRAY
@@ -24,11 +25,13 @@ class ApiKey(Base):
 
 
 class User(Base):
+    """One who joined through single sign-on has no password."""
+
     __tablename__ = "users"
 
     id: Mapped[int] = mapped_column(primary_key=True)
     email: Mapped[str]
-    password_hash: Mapped[str]
+    password_hash: Mapped[str | None]
     staff_role: Mapped[str | None]
     totp_secret: Mapped[str | None]
     totp_step: Mapped[BigInt] = mapped_column(server_default="0")
@@ -44,6 +47,31 @@ class Membership(Base):
     role: Mapped[str]
 
 
+class SsoIdentity(Base):
+    """Who a member of staff is at the OpenID provider."""
+
+    __tablename__ = "sso_identities"
+
+    issuer: Mapped[str] = mapped_column(primary_key=True)
+    subject: Mapped[str] = mapped_column(primary_key=True)
+    user_id: Mapped[int] = mapped_column(ForeignKey(User.id, ondelete="CASCADE"))
+
+
+class SsoRequirement(Base):
+    """The one row exists while staff must use single sign-on."""
+
+    __tablename__ = "sso_requirement"
+
+    only_row: Mapped[bool] = mapped_column(primary_key=True, server_default=true())
+    since: Mapped[Stamp]
+
+
+class SignInMethod(StrEnum):
+    PASSWORD = auto()
+    SSO = auto()
+    RESCUE = auto()
+
+
 class BrowserSession(Base):
     """It belongs to a user or, when it came from a portal link, to one tenant and role."""
 
@@ -53,6 +81,7 @@ class BrowserSession(Base):
     user_id: Mapped[int | None] = mapped_column(ForeignKey(User.id, ondelete="CASCADE"))
     tenant_key: Mapped[int | None] = mapped_column("tenant")
     role: Mapped[str | None]
+    method: Mapped[str] = mapped_column(server_default="password")
     awaits_code: Mapped[bool]
     offered_secret: Mapped[str | None]
     expires_at: Mapped[datetime]

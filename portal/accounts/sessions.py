@@ -3,14 +3,21 @@
 from dataclasses import dataclass
 from datetime import timedelta
 
-from sqlalchemy import delete, func, select
+from sqlalchemy import delete, exists, func, select
 
 from engine.core.database import Tx
 from engine.core.periods import utcnow
-from portal.accounts.models import BrowserSession, Membership, User
+from portal.accounts.models import BrowserSession, Membership, SignInMethod, SsoRequirement, User
 from portal.accounts.tokens import digest, new_secret
 
 USER_LIFETIME, LINK_LIFETIME = timedelta(hours=12), timedelta(hours=1)
+
+# Every request asks this, so it also stops someone who was signed in before they became staff.
+_SHUT_OUT = (
+    User.staff_role.is_not(None)
+    & (BrowserSession.method == SignInMethod.PASSWORD)
+    & exists(select(SsoRequirement.only_row))
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +31,7 @@ class Visitor:
     has_totp: bool
     awaits_code: bool
     roles: dict[int, str]
+    method: SignInMethod = SignInMethod.PASSWORD
 
     is_active = True
     is_anonymous = False
@@ -36,25 +44,32 @@ class Visitor:
     def actor(self) -> str:
         return self.email or "portal link"
 
+    @property
+    def must_enrol(self) -> bool:
+        """A password alone is not enough for staff. The provider asks for its own second step."""
+        return bool(self.staff_role) and self.method == SignInMethod.PASSWORD and not self.has_totp
+
 
 def start(
     tx: Tx,
     *,
     user_id: int | None = None,
+    method: SignInMethod = SignInMethod.PASSWORD,
     awaits_code: bool = False,
     tenant: int | None = None,
     role: str | None = None,
 ) -> Visitor:
     token = new_secret()
-    lifetime = USER_LIFETIME if user_id and not awaits_code else LINK_LIFETIME
+    brief = user_id is None or awaits_code or method == SignInMethod.RESCUE
     tx.add(
         BrowserSession(
             digest=digest(token),
             user_id=user_id,
             tenant_key=tenant,
             role=role,
+            method=method,
             awaits_code=awaits_code,
-            expires_at=utcnow() + lifetime,
+            expires_at=utcnow() + (LINK_LIFETIME if brief else USER_LIFETIME),
         )
     )
     visitor = load(tx, token)
@@ -69,6 +84,7 @@ def load(tx: Tx, token: str) -> Visitor | None:
         .outerjoin(User, User.id == BrowserSession.user_id)
         .outerjoin(Membership, Membership.user_id == BrowserSession.user_id)
         .where(BrowserSession.digest == digest(token), BrowserSession.expires_at > func.now())
+        .where(~_SHUT_OUT)
     ).all()
     if not rows:
         return None
@@ -76,9 +92,9 @@ def load(tx: Tx, token: str) -> Visitor | None:
     if session.tenant_key is not None and session.role is not None:
         return Visitor(token, None, None, None, False, False, {session.tenant_key: session.role})
     roles = {member.tenant_key: member.role for _, _, member in rows if member}
-    has_totp = user.totp_secret is not None
+    has_totp, method = user.totp_secret is not None, SignInMethod(session.method)
     return Visitor(
-        token, user.id, user.email, user.staff_role, has_totp, session.awaits_code, roles
+        token, user.id, user.email, user.staff_role, has_totp, session.awaits_code, roles, method
     )
 
 
@@ -90,6 +106,11 @@ def end_all(tx: Tx, user_id: int, *, but: str = "") -> None:
     """End a person's sessions, except the one with the token `but`."""
     theirs = delete(BrowserSession).where(BrowserSession.user_id == user_id)
     tx.execute(theirs.where(BrowserSession.digest != digest(but)))
+
+
+def end_shut_out(tx: Tx) -> None:
+    """They must not come back to life if the requirement is lifted."""
+    tx.execute(delete(BrowserSession).where(BrowserSession.user_id == User.id, _SHUT_OUT))
 
 
 def forget_expired(tx: Tx) -> None:

@@ -11,7 +11,7 @@ from sqlalchemy.dialects.postgresql import insert
 from engine.core.database import Tx
 from engine.errors import Conflict, Invalid, NotFound
 from engine.tenants.tenants import clean_email
-from portal.accounts import links, sessions
+from portal.accounts import links, sessions, sso
 from portal.accounts.models import Membership, User
 
 # The first role of each can change who has access.
@@ -49,15 +49,16 @@ def _decoy() -> str:
 
 def password_matches(user: User | None, password: str) -> bool:
     """Takes as long for an unknown address as for a known one."""
-    stored = user.password_hash if user else _decoy()
+    stored = user.password_hash if user else None
+    checked = stored or _decoy()
     try:
         with _HASHING:
-            return _HASHER.verify(stored, password[: LONGEST_PASSWORD + 1]) and user is not None
+            return _HASHER.verify(checked, password[: LONGEST_PASSWORD + 1]) and stored is not None
     except VerificationError:
         return False
 
 
-def create(tx: Tx, email: str, password_hash: str) -> User:
+def create(tx: Tx, email: str, password_hash: str | None) -> User:
     email = clean_email(email)
     new = insert(User).values(email=email, password_hash=password_hash)
     if (user := tx.scalars(new.on_conflict_do_nothing().returning(User)).first()) is None:
@@ -91,6 +92,7 @@ def grant(tx: Tx, user: User, role: str, tenant_key: int | None) -> None:
 def revoke(tx: Tx, user: User, tenant_key: int | None) -> None:
     if tenant_key is None:
         get(tx, user.id, lock=True).staff_role = None
+        sso.unlink(tx, user.id)
     else:
         tx.delete(tx.get_one(Membership, (tenant_key, user.id)))
     links.withdraw(tx, tenant_key, user.email)

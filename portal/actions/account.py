@@ -5,10 +5,11 @@ from contextlib import contextmanager
 
 from engine.core.database import Tx
 from engine.errors import Invalid, NotFound
-from portal.accounts import sessions, throttle, two_factor, users
-from portal.accounts.models import User
+from portal.accounts import throttle, two_factor, users
+from portal.accounts.models import SignInMethod, User
 from portal.accounts.sessions import Visitor
 from portal.actions.actor import Actor
+from portal.actions.sign_in import start_session
 
 
 @contextmanager
@@ -24,16 +25,18 @@ def _confirmed(actor: Actor, user: User, password: str, action: str) -> Iterator
         actor.record(tx, action)
 
 
-def change_password(actor: Actor, user: User, current: str, new: str) -> Visitor:
+def change_password(
+    actor: Actor, user: User, current: str, new: str, method: SignInMethod
+) -> Visitor:
     """All the person's sessions end. Returns the one that replaces this browser's."""
     with _confirmed(actor, user, current, "password changed") as tx:
         users.set_password(tx, user, users.hash_password(new))
-        return sessions.start(tx, user_id=user.id)
+        return start_session(tx, user, method)
 
 
 def enable_two_step(actor: Actor, user: User, current: str, token: str, code: str) -> list[str]:
     with _confirmed(actor, user, current, "two-step sign-in turned on") as tx:
-        return two_factor.enrol(tx, user.id, token, code)
+        return two_factor.enrol(tx, actor.runtime.vault, user.id, token, code)
 
 
 def renew_recovery_codes(actor: Actor, user: User, current: str) -> list[str]:

@@ -10,7 +10,9 @@ from engine.errors import Conflict, Invalid, NotFound
 from engine.tenants import tenants
 from portal.accounts import branding, keys, links, throttle, users
 from portal.accounts.models import ApiKey, User
+from portal.accounts.vault import hold_key
 from portal.actions.actor import Actor
+from portal.actions.sign_in import check_staff_may_use_passwords
 from portal.notifications import outbox
 
 
@@ -38,6 +40,7 @@ def invite(
     _roles(tenant, role)
     throttle.attempt(actor.runtime.portal, {f"invitations by {key}": 50})
     with actor.within(None) as tx:
+        hold_key(tx)
         # Under this lock, a sender who is being removed either is refused or has it cancelled.
         present = {user.email for user, _ in users.people(tx, key, lock=True)}
         sender = users.find(tx, actor.name)
@@ -56,7 +59,7 @@ def invite(
             f"{actor.name} invites you to join {place}, as {role}. The link works for a week:\n\n"
             f"{url_of(token)}\n"
         )
-        outbox.queue(tx, "email", email, f"Join {place}", body, tenant_key=key)
+        outbox.queue_link(tx, actor.runtime.vault, email, f"Join {place}", body, key)
         actor.record(tx, "invited", tenant, f"{email} as {role}")
     return email
 
@@ -82,6 +85,8 @@ def accept(actor: Actor, token: str, password: str) -> Joined:
     with actor.within(None) as tx:
         link = links.read(tx, "invitation", token, use=True)
         email, role = link.email or "", link.role or ""
+        if link.tenant_key is None:
+            check_staff_may_use_passwords(tx)
         known = users.find(tx, email)
         user = known or users.create(tx, email, users.hash_password(password))
         if users.role_of(tx, email, link.tenant_key) is None:

@@ -7,8 +7,8 @@ from engine.core.database import Tx
 from engine.core.models.tenants import Tenant
 from engine.errors import NotFound, Problem
 from engine.tenants import tenants
-from portal.accounts import branding, links, sessions, throttle, two_factor, users
-from portal.accounts.models import User
+from portal.accounts import branding, links, sessions, sso, throttle, two_factor, users
+from portal.accounts.models import SignInMethod, User
 from portal.accounts.sessions import Visitor
 from portal.actions.actor import Actor
 from portal.notifications import outbox
@@ -26,11 +26,29 @@ def _guesses(actor: Actor, email: str) -> dict[str, int]:
     }
 
 
-def _admit(tx: Tx, actor: Actor, user: User) -> Visitor:
-    """The password is settled. Someone with two-step sign-in still owes a code."""
+_HOW = {SignInMethod.SSO: "By single sign-on", SignInMethod.RESCUE: "By a rescue link"}
+
+
+def start_session(
+    tx: Tx, user: User, method: SignInMethod, *, awaits_code: bool = False
+) -> Visitor:
+    if method == SignInMethod.PASSWORD and user.staff_role:
+        check_staff_may_use_passwords(tx)
+    return sessions.start(tx, user_id=user.id, method=method, awaits_code=awaits_code)
+
+
+def check_staff_may_use_passwords(tx: Tx) -> None:
+    if sso.required(tx):
+        raise WrongCredentials("staff must use single sign-on here, not a password")
+
+
+def admit(
+    tx: Tx, actor: Actor, user: User, method: SignInMethod = SignInMethod.PASSWORD
+) -> Visitor:
+    """The first step is settled. Someone with two-step sign-in still owes a code."""
     if user.totp_secret is None:
-        replace(actor, name=user.email).record(tx, "signed in")
-    return sessions.start(tx, user_id=user.id, awaits_code=user.totp_secret is not None)
+        replace(actor, name=user.email).record(tx, "signed in", detail=_HOW.get(method, ""))
+    return start_session(tx, user, method, awaits_code=user.totp_secret is not None)
 
 
 def with_password(actor: Actor, email: str, password: str) -> Visitor:
@@ -44,27 +62,28 @@ def with_password(actor: Actor, email: str, password: str) -> Visitor:
         present = users.get(tx, user.id, lock=True) if user and matches else None
         if user and present and present.password_hash == user.password_hash:
             throttle.forgive(tx, _guesses(actor, email))
-            return _admit(tx, actor, present)
+            return admit(tx, actor, present)
         # What was typed for an unknown address may well be a password.
         replace(actor, name=user.email if user else "unknown address").record(tx, "sign-in failed")
     raise WrongCredentials("that email and password do not match")
 
 
-def with_code(actor: Actor, user_id: int, code: str) -> Visitor:
+def with_code(actor: Actor, user_id: int, method: SignInMethod, code: str) -> Visitor:
     limits = {f"codes of {user_id}": 6}
     throttle.attempt(actor.runtime.portal, limits)
     with actor.within(None) as tx:
-        if two_factor.accept(tx, user_id, code):
+        if two_factor.accept(tx, actor.runtime.vault, user_id, code):
             throttle.forgive(tx, limits)
-            actor.record(tx, "signed in", detail="With a code")
-            return sessions.start(tx, user_id=user_id)
+            how = f"{_HOW[method]}, with a code" if method in _HOW else "With a code"
+            actor.record(tx, "signed in", detail=how)
+            return start_session(tx, users.get(tx, user_id), method)
         actor.record(tx, "sign-in failed", detail="Wrong code")
     raise WrongCredentials("that code is wrong, or has been used", "code")
 
 
 def as_new_user(actor: Actor, user: User) -> Visitor:
     with actor.within(None) as tx:
-        return _admit(tx, actor, user)
+        return admit(tx, actor, user)
 
 
 def with_portal_link(actor: Actor, token: str) -> tuple[Visitor, Tenant]:
@@ -81,13 +100,17 @@ def send_reset_link(actor: Actor, email: str, url_of: Callable[[str], str]) -> N
     limits = {f"resets from {actor.address}": 20, f"reset {email}": 3}
     throttle.attempt(actor.runtime.portal, limits)
     with actor.within(None) as tx:
-        if users.find(tx, email):
+        if (user := users.find(tx, email)) and user.staff_role and sso.required(tx):
+            body = "Staff use single sign-on here, so there is no password to reset.\n"
+            outbox.queue(tx, "email", email, f"Signing in to {branding.load(tx).name}", body)
+        elif user:
             token, _ = links.create(tx, "reset", email=email)
             body = (
                 f"Choose a new password here, within an hour:\n\n{url_of(token)}"
                 "\n\nIf you did not ask for this, nothing has changed.\n"
             )
-            outbox.queue(tx, "email", email, f"Reset your {branding.load(tx).name} password", body)
+            subject = f"Reset your {branding.load(tx).name} password"
+            outbox.queue_link(tx, actor.runtime.vault, email, subject, body)
 
 
 def with_reset_link(actor: Actor, token: str, password: str) -> Visitor:
@@ -99,7 +122,7 @@ def with_reset_link(actor: Actor, token: str, password: str) -> Visitor:
         # Guesses at the old password say nothing about the new one.
         throttle.clear(tx, [s for s in _guesses(actor, user.email) if s.endswith(user.email)])
         replace(actor, name=user.email).record(tx, "password reset")
-        return _admit(tx, actor, user)
+        return admit(tx, actor, user)
 
 
 def sign_out(actor: Actor, session_token: str) -> None:

@@ -11,7 +11,7 @@ TEST_EVENT = "webhook.test"
 
 def add(actor: Actor, url: str) -> Endpoint:
     with actor.within(None) as tx:
-        endpoint = endpoints.add(tx, url)
+        endpoint = endpoints.add(tx, actor.runtime.vault, url)
         actor.record(tx, "webhook endpoint added", detail=endpoints.label(endpoint))
     return endpoint
 

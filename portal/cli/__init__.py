@@ -5,7 +5,18 @@ from typing import Any
 import click
 
 from engine.errors import Problem
-from portal.cli import access, books, database, doctor, imports, owner_credit, pins, prices, running
+from portal.cli import (
+    access,
+    books,
+    database,
+    doctor,
+    imports,
+    owner_credit,
+    pins,
+    prices,
+    running,
+    secret_key,
+)
 
 
 class _Program(click.Group):
@@ -27,6 +38,17 @@ def main() -> None:
     """A billing portal for metered LLM use. Settings are TURNLEDGER_* variables."""
 
 
-for module in (access, books, database, doctor, imports, owner_credit, pins, prices, running):
+for module in (
+    secret_key,
+    access,
+    books,
+    database,
+    doctor,
+    imports,
+    owner_credit,
+    pins,
+    prices,
+    running,
+):
     for command in module.COMMANDS:
         main.add_command(command)

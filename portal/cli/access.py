@@ -1,4 +1,4 @@
-"""Commands for keys and users."""
+"""Commands for keys, users and single sign-on."""
 
 import sys
 
@@ -106,4 +106,42 @@ def reset_user(email: str, password_stdin: bool) -> None:
         account.reset(actor, email, password_hash)
 
 
-COMMANDS = [keys, users]
+@click.group()
+def sso() -> None:
+    """Get staff back in when single sign-on fails them."""
+
+
+@sso.command()
+@click.option("--email", required=True)
+def rescue(email: str) -> None:
+    """Print a link that signs one member of staff in, without the provider."""
+    from portal.actions import sso
+
+    with session.acting() as actor:
+        token = sso.make_rescue_link(actor, email)
+        click.echo("This works once, within a quarter of an hour:", err=True)
+        click.echo(f"{actor.runtime.settings.base_url}/login/rescue/{token}")
+
+
+@sso.command()
+def optional() -> None:
+    """Stop requiring single sign-on, so that staff can use passwords."""
+    from portal.actions import sso
+
+    with session.acting() as actor:
+        sso.make_optional(actor)
+    click.echo("Staff can sign in with a password. `turnledger users reset` sets one.")
+
+
+@sso.command()
+@click.option("--email", required=True)
+def unlink(email: str) -> None:
+    """Forget who someone is at the provider, after their account there was made anew."""
+    from portal.actions import sso
+
+    with session.acting() as actor:
+        sso.unlink(actor, email)
+    click.echo("Their next single sign-on goes by their verified email address.")
+
+
+COMMANDS = [keys, users, sso]

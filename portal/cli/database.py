@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from portal.cli import session
+from portal.cli.secret_key import encrypt_secrets
 
 if TYPE_CHECKING:
     from portal.local.cluster import Cluster
@@ -36,6 +37,7 @@ def initialise(
         minimum=parse_amount(minimum_charge.strip(), "--minimum-charge"),
         currency=currency,
     )
+    encrypt_secrets(settings, cluster)
     return passwords
 
 
@@ -74,9 +76,12 @@ def init(payments: str, markup: str, minimum_charge: str, currency: str) -> None
 def migrate() -> None:
     """Bring the schema up to date. Several nodes may run this at once."""
     from engine.admin import schema
+    from engine.admin.owner import as_owner
 
-    with session.owning() as tx:
-        before, after = schema.upgrade(tx)
+    with session.database() as (settings, cluster):
+        with as_owner(settings.url("owner")) as tx:
+            before, after = schema.upgrade(tx)
+        encrypt_secrets(settings, cluster)
     click.echo(
         "The schema is up to date." if before == after else f"Migrated from {before} to {after}."
     )
@@ -90,7 +95,9 @@ def backup(file: Path) -> None:
 
     with session.database() as (settings, _), session.progress("Bytes copied") as advance:
         backup(settings.url("owner"), file, advance)
-    click.echo(f"Wrote {file}. It holds secrets; keep it private.")
+    click.echo(
+        f"Wrote {file}. It holds customers' data; keep it private. The secret key is not in it."
+    )
 
 
 @click.command()
@@ -104,6 +111,7 @@ def restore(file: Path) -> None:
         passwords = cluster.passwords() if cluster else roles.new_passwords()
         with session.progress("Bytes loaded") as advance:
             restore(settings.url("owner"), passwords, file, advance)
+        encrypt_secrets(settings, cluster)
         click.echo("Restored. Now run `turnledger verify` and `turnledger reconcile`.", err=True)
         if cluster is None:
             _print_urls(settings, passwords)

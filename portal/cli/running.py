@@ -97,6 +97,7 @@ def worker() -> None:
     logging.config.dictConfig(logs.config("INFO"))
     with session.connected() as runtime:
         runtime.check_roles()
+        runtime.check_secret_key()
         run_worker(runtime)
 
 

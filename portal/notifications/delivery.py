@@ -53,7 +53,10 @@ def _attempt(runtime: Runtime, destination: str, seen: Message) -> bool:
         return True  # Another worker has it, or it was cancelled.
     result: str | Undelivered
     try:
-        result = webhooks.post(endpoint, message) if endpoint else _email(runtime, message)
+        if endpoint:
+            result = webhooks.post(endpoint, runtime.vault.decrypt(endpoint.secret), message)
+        else:
+            result = _email(runtime, message)
     except Undelivered as error:
         result = error
     except Exception as error:
@@ -69,7 +72,8 @@ def _attempt(runtime: Runtime, destination: str, seen: Message) -> bool:
 def _email(runtime: Runtime, message: Message) -> str:
     if runtime.deployment.sandbox:
         return "kept in the sandbox mailbox"
-    return smtp.send(runtime.settings.smtp_url, runtime.settings.mail_from, message)
+    body = outbox.body_of(runtime.vault, message)
+    return smtp.send(runtime.settings.smtp_url, runtime.settings.mail_from, message, body)
 
 
 def _heed(tx: Tx, endpoint_id: str, answer: Undelivered) -> None:

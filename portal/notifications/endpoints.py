@@ -9,6 +9,7 @@ from sqlalchemy import select
 
 from engine.core.database import Tx
 from engine.errors import Conflict, Invalid, NotFound
+from portal.accounts.vault import Vault
 from portal.notifications.models import Endpoint
 
 # The worker gives each endpoint a thread of its own.
@@ -30,7 +31,7 @@ def label(endpoint: Endpoint) -> str:
     return f"{endpoint.id} at {urlsplit(endpoint.url).hostname}"
 
 
-def add(tx: Tx, url: str) -> Endpoint:
+def add(tx: Tx, vault: Vault, url: str) -> Endpoint:
     url = url.strip()
     try:
         parts = urlsplit(url)
@@ -41,6 +42,6 @@ def add(tx: Tx, url: str) -> Endpoint:
         raise Invalid("the address must be a URL such as https://app.example.com/hooks", "url")
     if len(listed(tx)) >= MAX_ENDPOINTS:
         raise Conflict(f"there can be at most {MAX_ENDPOINTS} endpoints; remove one first", "url")
-    secret = "whsec_" + base64.b64encode(secrets.token_bytes(32)).decode()
+    secret = vault.encrypt(tx, "whsec_" + base64.b64encode(secrets.token_bytes(32)).decode())
     tx.add(endpoint := Endpoint(id=f"ep_{secrets.token_hex(8)}", url=url, secret=secret))
     return endpoint

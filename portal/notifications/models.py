@@ -4,6 +4,7 @@ from datetime import datetime
 from enum import StrEnum, auto
 from typing import Any
 
+from sqlalchemy import false
 from sqlalchemy.orm import Mapped, mapped_column
 
 from engine.core.models.base import Base, BigInt, Stamp
@@ -36,7 +37,10 @@ class Endpoint(Base):
 
 
 class Message(Queued):
-    """`address` is an email address or the id of a webhook endpoint. It waits while pending."""
+    """`address` is an email address or the id of a webhook endpoint. It waits while pending.
+
+    A `confidential` body has a link that signs someone in, and is encrypted.
+    """
 
     __tablename__ = "outbox"
 
@@ -47,6 +51,7 @@ class Message(Queued):
     address: Mapped[str]
     subject: Mapped[str]
     body: Mapped[str]
+    confidential: Mapped[bool] = mapped_column(server_default=false())
     status: Mapped[str] = mapped_column(server_default="pending")
     attempt: Mapped[int] = mapped_column("attempts", server_default="0")
     next_attempt_at: Mapped[Stamp] = mapped_column(nullable=False)

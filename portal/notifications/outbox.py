@@ -12,6 +12,7 @@ from engine.core.database import Tx
 from engine.core.paging import Page, Window, keyset, page_of
 from engine.core.periods import utcnow
 from engine.errors import Conflict, NotFound
+from portal.accounts.vault import Vault
 from portal.notifications.models import DeliveryState, Endpoint, Message
 
 RETRY_SECONDS = (5, 60, 300, 1800, 7200, 18_000, 36_000, 86_400)
@@ -41,6 +42,7 @@ class Draft(NamedTuple):
     address: str
     subject: str
     body: str
+    confidential: bool = False
 
 
 def queue_all(tx: Tx, drafts: Iterable[Draft]) -> None:
@@ -54,8 +56,23 @@ def queue_all(tx: Tx, drafts: Iterable[Draft]) -> None:
 def queue(
     tx: Tx, channel: str, address: str, subject: str, body: str, tenant_key: int | None = None
 ) -> None:
-    message_id = f"msg_{secrets.token_hex(12)}"
-    queue_all(tx, [Draft(message_id, tenant_key, channel, address, subject, body)])
+    queue_all(tx, [Draft(_new_id(), tenant_key, channel, address, subject, body)])
+
+
+def queue_link(
+    tx: Tx, vault: Vault, address: str, subject: str, body: str, tenant_key: int | None = None
+) -> None:
+    """An email with a link that gives access to whoever reads it."""
+    body = vault.encrypt(tx, body)
+    queue_all(tx, [Draft(_new_id(), tenant_key, "email", address, subject, body, True)])
+
+
+def _new_id() -> str:
+    return f"msg_{secrets.token_hex(12)}"
+
+
+def body_of(vault: Vault, message: Message) -> str:
+    return vault.decrypt(message.body) if message.confidential else message.body
 
 
 def due(tx: Tx, which: ColumnElement[bool], limit: int) -> Sequence[Message]:

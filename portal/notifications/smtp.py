@@ -49,11 +49,11 @@ def connected(smtp_url: str | None) -> Iterator[smtplib.SMTP]:
         raise Undelivered(f"{type(error).__name__}: {error}"[:300]) from None
 
 
-def send(smtp_url: str | None, sender: str | None, message: Message) -> str:
+def send(smtp_url: str | None, sender: str | None, message: Message, body: str) -> str:
     with connected(smtp_url) as server:
         mail = EmailMessage(_POLICY)
         mail["From"], mail["To"], mail["Subject"] = sender, message.address, message.subject
         mail["Date"], mail["Message-ID"] = formatdate(), f"<{message.message_id}@turnledger>"
-        mail.set_content(message.body)
+        mail.set_content(body)
         server.send_message(mail, to_addrs=[message.address])
     return "accepted by the mail server"

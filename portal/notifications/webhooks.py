@@ -25,14 +25,14 @@ def _trust() -> ssl.SSLContext:
     return ssl.create_default_context()
 
 
-def post(endpoint: Endpoint, message: Message) -> str:
+def post(endpoint: Endpoint, secret: str, message: Message) -> str:
     """`Rejected` means that the endpoint answered 410 Gone, and wants no more."""
     now = utcnow()
     headers = {
         "content-type": "application/json",
         "webhook-id": message.message_id,
         "webhook-timestamp": str(int(now.timestamp())),
-        "webhook-signature": Webhook(endpoint.secret).sign(message.message_id, now, message.body),
+        "webhook-signature": Webhook(secret).sign(message.message_id, now, message.body),
     }
     try:
         reply = asyncio.run(_post(endpoint.url, headers, message.body))

@@ -136,6 +136,7 @@ def _free_address(host: str, port: int) -> tuple[str, int]:
 
 def _check(runtime: Runtime, address: str) -> None:
     runtime.check_roles()
+    runtime.check_secret_key()
     if runtime.deployment.sandbox and not ipaddress.ip_address(address).is_loopback:
         raise Misconfigured(
             "a sandbox listens on loopback only, because anyone who reaches it can pay with "

@@ -55,7 +55,7 @@ def visitor(*, enrolling: bool = False) -> Visitor:
         abort(redirect(url_for("auth.login", next=back)))
     if found.awaits_code:
         abort(redirect(url_for("auth.code", next=back)))
-    if found.staff_role and not (found.has_totp or enrolling or runtime().deployment.sandbox):
+    if found.must_enrol and not (enrolling or runtime().deployment.sandbox):
         abort(redirect(url_for("account.page")))
     g.visitor = found
     return found

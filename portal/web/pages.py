@@ -1,7 +1,7 @@
 """The pages."""
 
 from portal.web import reference, service, stripe
-from portal.web.auth import account, auth
+from portal.web.auth import account, auth, sso
 from portal.web.customer import (
     corrections,
     documents,
@@ -17,7 +17,7 @@ from portal.web.staff import admin, audit, reports, staff
 BLUEPRINTS = [
     module.blueprint
     for module in (
-        *(auth, account, service, stripe, reference),
+        *(auth, sso, account, service, stripe, reference),
         *(overview, history, corrections, documents, topups, prices, limits, team),
         *(staff, reports, audit, admin),
     )

@@ -10,6 +10,7 @@ from portal.accounts.models import User
 from portal.accounts.sessions import Visitor
 from portal.actions import account
 from portal.api.problems import Forbidden
+from portal.context import runtime
 from portal.web import access
 from portal.web.access import across_tenants, actor, field, form_of
 from portal.web.auth.auth import enter
@@ -38,9 +39,11 @@ def _show(codes: list[str]) -> Response:
 def page() -> str:
     who, user = _me()
     secret = qr = None
+    if user.password_hash is None:
+        return render_template("account.html", passwordless=True)
     if not who.has_totp:
         with across_tenants() as tx:
-            secret = two_factor.offer(tx, who.token)
+            secret = two_factor.offer(tx, runtime().vault, who.token)
         uri = pyotp.TOTP(secret).provisioning_uri(user.email, issuer_name=brand().name[:40])
         qr = Markup(segno.make(uri).svg_inline(omitsize=True, light="#fff", border=3))
     left = len(user.recovery_digests)
@@ -50,8 +53,8 @@ def page() -> str:
 @blueprint.post("/password")
 @form_of("account.page")
 def change_password() -> str:
-    _, user = _me()
-    enter(account.change_password(actor(), user, _current(), request.form.get("password", "")))
+    (who, user), new = _me(), request.form.get("password", "")
+    enter(account.change_password(actor(), user, _current(), new, who.method))
     return "Your password is changed, and your other sessions have ended."
 
 

@@ -31,23 +31,24 @@ from portal.web.access import across_tenants, field, form_of, go, see
 blueprint = Blueprint("auth", __name__)
 
 
-def _stranger(name: str = "unknown address") -> Actor:
+def stranger(name: str = "unknown address") -> Actor:
     return Actor(runtime(), name, request.remote_addr)
 
 
 def enter(visitor: Visitor) -> None:
     """Whatever session the browser had ends, so none can be planted beforehand."""
     if previous := session.get("_user_id"):
-        sign_in_actions.sign_out(_stranger(), previous)
+        sign_in_actions.sign_out(stranger(), previous)
     session.clear()
     login_user(visitor)
 
 
-def _go_on(visitor: Visitor) -> Response:
+def go_on(visitor: Visitor, target: str | None = None) -> Response:
     enter(visitor)
+    target = target or onward()
     if visitor.awaits_code:
-        return see("auth.code", next=_onward())
-    return go(_onward() or url_for("auth.home"))
+        return see("auth.code", next=target)
+    return go(target or url_for("auth.home"))
 
 
 def _password() -> str:
@@ -59,7 +60,7 @@ def dead_link(error: links.DeadLink) -> Response:
     return make_response(render_template("auth/dead_link.html", link=error), 404)
 
 
-def _onward() -> str | None:
+def onward() -> str | None:
     """Where the visitor was going, if that is on this site."""
     target = request.args.get("next", "")
     return target if re.fullmatch(r"/(?![/\\])[!-~]*", target) else None
@@ -86,7 +87,7 @@ def login() -> str:
 @blueprint.post("/login")
 @form_of("auth.login")
 def sign_in() -> Response:
-    return _go_on(sign_in_actions.with_password(_stranger(), field("email"), _password()))
+    return go_on(sign_in_actions.with_password(stranger(), field("email"), _password()))
 
 
 @blueprint.get("/login/code")
@@ -101,13 +102,15 @@ def check_code() -> Response:
     who = access.anyone()
     if who is None or who.user_id is None or not who.awaits_code:
         return see("auth.home")
-    return _go_on(sign_in_actions.with_code(_stranger(who.actor), who.user_id, field("code")))
+    return go_on(
+        sign_in_actions.with_code(stranger(who.actor), who.user_id, who.method, field("code"))
+    )
 
 
 @blueprint.post("/logout")
 def logout() -> Response:
     if who := access.anyone():
-        sign_in_actions.sign_out(_stranger(who.actor), who.token)
+        sign_in_actions.sign_out(stranger(who.actor), who.token)
     session.clear()
     return see("auth.login")
 
@@ -117,7 +120,7 @@ def portal_link(token: str) -> Response:
     if request.method == "HEAD":
         # A link checker, not the customer. It must not use the link up.
         return see("auth.home")
-    visitor, tenant = sign_in_actions.with_portal_link(_stranger(), token)
+    visitor, tenant = sign_in_actions.with_portal_link(stranger(), token)
     enter(visitor)
     return see("overview.page", tenant=tenant.id)
 
@@ -131,7 +134,7 @@ def forgot() -> str:
 @form_of("auth.forgot")
 def send_reset() -> str:
     sign_in_actions.send_reset_link(
-        _stranger(), field("email"), lambda token: absolute(url_for("auth.reset", token=token))
+        stranger(), field("email"), lambda token: absolute(url_for("auth.reset", token=token))
     )
     return "If that address has an account, a link is on its way to it."
 
@@ -146,7 +149,7 @@ def reset(token: str) -> str:
 @blueprint.post("/reset/<token>")
 @form_of("auth.reset")
 def set_password(token: str) -> Response:
-    response = _go_on(sign_in_actions.with_reset_link(_stranger(), token, _password()))
+    response = go_on(sign_in_actions.with_reset_link(stranger(), token, _password()))
     flash("Your password is changed.")
     return response
 
@@ -163,9 +166,9 @@ def invitation(token: str) -> str:
 @blueprint.post("/invitation/<token>")
 @form_of("auth.invitation")
 def accept(token: str) -> Response:
-    joined = people.accept(_stranger(), token, _password())
+    joined = people.accept(stranger(), token, _password())
     if joined.new_account:
-        enter(sign_in_actions.as_new_user(_stranger(), joined.user))
+        enter(sign_in_actions.as_new_user(stranger(), joined.user))
     news, who = (
         f"{joined.user.email} has joined {people.team_name(joined.tenant)}.",
         access.anyone(),
@@ -187,4 +190,5 @@ def mailbox() -> str:
         raise NotFound("there is nothing at this address")
     with across_tenants(read_only=True) as tx:
         mail = outbox.page(tx, access.window(), "email")
-    return render_template("auth/mailbox.html", page=mail)
+    bodies = {message.id: outbox.body_of(runtime().vault, message) for message in mail.rows}
+    return render_template("auth/mailbox.html", page=mail, bodies=bodies)

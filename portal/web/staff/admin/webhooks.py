@@ -4,6 +4,7 @@ from flask import Response, make_response, render_template
 
 from engine.tenants import tenants
 from portal.actions import webhooks as webhook_actions
+from portal.context import runtime
 from portal.notifications import endpoints, outbox
 from portal.notifications.models import Endpoint
 from portal.web.access import (
@@ -21,8 +22,9 @@ def _webhooks(new: Endpoint | None = None) -> str:
         by_id = {endpoint.id: endpoint for endpoint in endpoints.listed(tx)}
         page = outbox.page(tx, window())
         names = tenants.by_keys(tx, {row.tenant_key for row in page.rows if row.tenant_key})
+    secret = new and runtime().vault.decrypt(new.secret)
     return render_template(
-        "staff/webhooks.html", endpoints=by_id, page=page, tenants=names, new=new
+        "staff/webhooks.html", endpoints=by_id, page=page, tenants=names, secret=secret
     )
 
 
