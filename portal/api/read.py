@@ -1,6 +1,7 @@
 """Operations that need the `read` scope. They show sale prices only."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from engine.core.database import Tx
@@ -168,7 +169,9 @@ def _usage_filter(tx: Tx, tenant: Tenant, query: schemas.UsageQuery) -> tuple[Mo
         late=query.late,
         event_id=query.event_id,
     )
-    return names, names.narrow(tx, wanted, query.model, query.meter)
+    wanted = names.narrow(tx, wanted, query.model, query.meter)
+    # On the page one field takes a model or a meter. Here `model` never finds a meter.
+    return names, replace(wanted, metered=False) if query.model else wanted
 
 
 @operation("GET /tenants/{tenant}", "read", Request, {200: schemas.Tenant})

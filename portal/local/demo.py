@@ -1,6 +1,6 @@
 """The demo's sample data. Its money arrives through Stripe, like anyone's.
 
-Only `occurred_at` is backdated. Every step is idempotent, so an interrupted start just resumes.
+`demo_clock` dates it over three months. Every step is idempotent, so an interrupted start just resumes.
 """
 
 import json
@@ -9,8 +9,9 @@ import random
 import secrets
 import subprocess
 import sys
-from collections.abc import Iterator
-from datetime import datetime, timedelta
+from collections.abc import Callable, Iterator
+from datetime import date, datetime, timedelta
+from itertools import pairwise
 from typing import Any
 
 import requests
@@ -19,26 +20,36 @@ from engine import upkeep
 from engine.core.models.guard import Budget
 from engine.core.models.payments import Topup
 from engine.core.models.tenants import Tenant
-from engine.core.periods import DAY, day_of, month_of, previous_month, start_of, utcnow
+from engine.core.periods import DAY, day_of, month_of, next_month, previous_month, start_of, utcnow
 from engine.invoicing import closing, invoices
 from engine.invoicing import collection as invoicing
 from engine.metering import budgets
 from engine.money import UNIT
 from engine.outcomes import Refused
 from engine.payments import plans, purchases, settlement
-from engine.pricing import changes
+from engine.pricing import changes, rate_cards
 from engine.stripe_api import customers
-from engine.tenants import tenants
+from engine.tenants import tenants, wallets
 from portal.accounts import keys, users
+from portal.local import demo_clock
+from portal.local.cluster import Cluster
 from portal.runtime import Runtime
 
 _DAYS = 92
-# id, name, time zone, postpaid, turns a day, top-ups
-_TENANTS = [
-    ("acme", "Acme Support", "America/New_York", False, 110, (100, 250, 100)),
-    ("lumen", "Lumen Tutors", "Asia/Tokyo", False, 14, (25, 10)),
-    ("northwind", "Northwind Legal", "Europe/Paris", True, 30, ()),
+# id, name, time zone, postpaid, turns a day, and top-ups by how many days ago they were
+_TENANTS: list[tuple[str, str, str, bool, int, dict[int, int]]] = [
+    (
+        "acme",
+        "Acme Support",
+        "America/New_York",
+        False,
+        110,
+        {_DAYS: 100, 55: 100, 31: 100, 9: 100},
+    ),
+    ("lumen", "Lumen Tutors", "Asia/Tokyo", False, 14, {_DAYS: 25, 26: 10}),
+    ("northwind", "Northwind Legal", "Europe/Paris", True, 30, {}),
 ]
+_REFUNDED_TOP_UP = 2
 _LOGINS = [
     ("owner@example.com", "owner", ("acme", "northwind")),
     ("viewer@example.com", "viewer", ("acme",)),
@@ -49,7 +60,8 @@ _LOGINS = [
 _MODELS = [
     ("openai", "gpt-5-mini", 34, 5000, 900),
     ("anthropic", "claude-sonnet-4-6", 26, 9000, 1100),
-    ("openai", "gpt-5", 16, 7000, 2000),
+    ("openai", "gpt-5", 10, 7000, 2000),
+    ("openai", "gpt-5-2025-08-07", 6, 7000, 2000),
     ("google", "gemini-2.5-flash", 18, 14000, 1200),
     ("anthropic", "claude-opus-4-8", 3, 12000, 1800),
     ("openai", "text-embedding-3-small", 3, 3000, 0),
@@ -89,37 +101,40 @@ Press Ctrl+C to stop."""  # noqa: E501
 
 
 def _fill(runtime: Runtime, password: str) -> str:
-    password_hash = users.hash_password(password)
+    password_hash, now = users.hash_password(password), utcnow()
+    made, owner_url = {}, Cluster(runtime.settings.home).url("owner")
+    _command(runtime, "pin", "--rate-card", "enterprise", "--markup", "1.10")
+    with demo_clock.running(owner_url) as set_clock:
+        for name, title, zone, postpaid, per_day, topups in _TENANTS:
+            # The worker would close an old postpaid tenant's months before they had their usage.
+            set_clock(now if postpaid else now - (_DAYS + 1) * DAY)
+            with runtime.portal.transaction(staff=True) as tx:
+                made[name], _ = tenants.create(
+                    tx,
+                    name,
+                    title,
+                    postpaid=postpaid,
+                    timezone=zone,
+                    email=f"billing@{name}.example",
+                )
+                if postpaid:
+                    changes.add_meter(tx, "page_scanned", "0.012")
+                    rate_cards.choose(tx, wallets.lock(tx, made[name].key), "enterprise")
+            history = list(_history(made[name], per_day, postpaid, now))
+            _live_through(runtime, made[name], history, topups, set_clock, now)
+    _invoice(runtime, made["northwind"], now)
+
     with runtime.portal.transaction(staff=True) as tx:
-        made = {
-            name: tenants.create(
-                tx, name, title, postpaid=postpaid, timezone=zone, email=f"billing@{name}.example"
-            )[0]
-            for name, title, zone, postpaid, _, _ in _TENANTS
-        }
         for email, role, memberships in _LOGINS:
             user = users.find(tx, email) or users.create(tx, email, password_hash)
             users.set_password(tx, user, password_hash)
             for name in memberships or [""]:
                 users.grant(tx, user, role, made[name].key if name else None)
-        changes.add_meter(tx, "page_scanned", "0.012")
-        budgets.put(tx, Budget(made["acme"].key, "owner", "day", "*", 5 * UNIT))
+        for period, user, cap in [("day", "*", 5), ("month", "", 150)]:
+            budgets.put(tx, Budget(made["acme"].key, "owner", period, user, cap * UNIT))
         secret = keys.create(tx, "Demo", ["ingest", "manage"], None)
-
-    now = utcnow()
-    for name, _, _, postpaid, per_day, topups in _TENANTS:
-        paid = [_top_up(runtime, made[name], n, amount) for n, amount in enumerate(topups)]
-        outcomes = runtime.billing.debit(_history(made[name], per_day, postpaid, now))
-        if refused := next((o for o in outcomes if isinstance(o, Refused)), None):
-            raise RuntimeError(f"sample usage was refused: {refused.detail}")
-        if name == "acme" and not paid[-1].refunded:
-            step = runtime.deployment.currency.minor
-            runtime.stripe_account.api.refunds.create(
-                {"payment_intent": paid[-1].payment_intent, "amount": 20 * UNIT // step}
-            )
     _subscribe(runtime, made["acme"])
     _correct(runtime, made["acme"], now)
-    _invoice(runtime, made["northwind"], now)
 
     hold = {"provider": "anthropic", "model": "claude-opus-4-8", "max_input_tokens": 20_000}
     for tenant, event_id, ttl, output in [
@@ -136,8 +151,37 @@ def _fill(runtime: Runtime, password: str) -> str:
                 "max_output_tokens": output,
             }
         )
+    unpriced = {"tenant": "lumen", "event_id": "trial-run-1", "provider": "openai"}
+    runtime.billing.debit([unpriced | {"model": "tutor-v2", "tokens": {"input": 900}}])
     upkeep.catch_up(runtime.payments_billing)
     return secret
+
+
+def _live_through(
+    runtime: Runtime,
+    tenant: Tenant,
+    history: list[dict[str, Any]],
+    topups: dict[int, int],
+    set_clock: Callable[[datetime], None],
+    now: datetime,
+) -> None:
+    """Each top-up on the morning of its day, and then the usage until the next."""
+    today = day_of(now, tenant.zone)
+    ages = list(topups) or [_DAYS]
+    mornings = [start_of(today - age * DAY, tenant.zone) + timedelta(hours=5.7) for age in ages]
+    for number, (since, until) in enumerate(pairwise([*mornings, now + DAY])):
+        set_clock(since)
+        if topups:
+            paid = _top_up(runtime, tenant, number, topups[ages[number]])
+            if number == _REFUNDED_TOP_UP and not paid.refunded:
+                set_clock(since + timedelta(minutes=12))
+                amount = 20 * UNIT // runtime.deployment.currency.minor
+                refund = {"payment_intent": paid.payment_intent, "amount": amount}
+                runtime.stripe_account.api.refunds.create(refund)
+                settlement.settle(runtime.stripe_account, paid.id)
+        outcomes = runtime.billing.debit(t for t in history if since <= t["occurred_at"] < until)
+        if refused := next((o for o in outcomes if isinstance(o, Refused)), None):
+            raise RuntimeError(f"sample usage was refused: {refused.detail}")
 
 
 def _top_up(runtime: Runtime, tenant: Tenant, number: int, amount: int) -> Topup:
@@ -176,28 +220,26 @@ def _subscribe(runtime: Runtime, tenant: Tenant) -> None:
     plans.credit(account, account.api.subscriptions.list(theirs).data[0].latest_invoice)
 
 
-def _correct(runtime: Runtime, tenant: Tenant, now: datetime) -> None:
-    """Through the command, since a serving process can never make a correction itself."""
-    day = str(previous_month(month_of(day_of(now, tenant.zone))) + 16 * DAY)
+def _command(runtime: Runtime, *arguments: str) -> None:
+    """For what a serving process has no code to do: pinning terms, and making a correction."""
     # The demo must never reach the deployment that the visitor's own settings name.
     ours = {name for name in os.environ if name.startswith("TURNLEDGER_")}
     others = {n: v for n, v in os.environ.items() if n not in ours - {"TURNLEDGER_POSTGRES_BIN"}}
     subprocess.run(
-        [
-            *(
-                sys.executable,
-                "-P",
-                "-c",
-                "from portal.cli import main; main()",
-                "correct",
-                "--apply",
-            ),
-            *("--name", f"doubled-{day}", "--reason", "A release counted each token twice."),
-            *("--tenant", tenant.id, "--from", day, "--to", day, "--reduce", "50"),
-        ],
+        [sys.executable, "-P", "-c", "from portal.cli import main; main()", *arguments],
         env=others | {"TURNLEDGER_HOME": str(runtime.settings.home)},
         stdout=subprocess.DEVNULL,
         check=True,
+    )
+
+
+def _correct(runtime: Runtime, tenant: Tenant, now: datetime) -> None:
+    day = str(previous_month(month_of(day_of(now, tenant.zone))) + 16 * DAY)
+    _command(
+        runtime,
+        *("correct", "--apply", "--name", f"doubled-{day}"),
+        *("--reason", "A release counted each token twice."),
+        *("--tenant", tenant.id, "--from", day, "--to", day, "--reduce", "50"),
     )
 
 
@@ -246,14 +288,19 @@ def _invoice(runtime: Runtime, tenant: Tenant, now: datetime) -> None:
     """Three closed months, with a straggler that misses its own invoice."""
     last = previous_month(month_of(day_of(now, tenant.zone)))
     second = previous_month(last)
-    for month in (previous_month(second), second):
-        closing.close(runtime.payments, tenant, month, now)
+
+    def close(month: date) -> None:
+        ended = start_of(next_month(month), tenant.zone)
+        closing.close(runtime.payments, tenant, month, min(ended + timedelta(hours=1.1), now))
+
+    close(previous_month(second))
+    close(second)
     straggler = {"tenant": tenant.id, "event_id": "archive-scan-0427", "event_type": "page_scanned"}
     occurred_at = start_of(second + 26 * DAY, tenant.zone) + timedelta(hours=17)
     runtime.billing.debit(
         [straggler | {"units": 340, "occurred_at": occurred_at, "user": "user-1002"}]
     )
-    closing.close(runtime.payments, tenant, last, now)
+    close(last)
     invoicing.send_due(runtime.stripe_account)
     with runtime.payments.transaction(read_only=True) as tx:
         closed = invoices.standings(tx, tenant.key, now)

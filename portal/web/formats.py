@@ -127,8 +127,9 @@ def labelled_cells(rows: Markup, headings: list[tuple[str, str]]) -> Markup:
         column = 0 if tag[0] == "<tr" else column + 1
         return tag[0] + (marks[column - 1] if 0 < column <= len(marks) else "")
 
+    # A cell with only spaces is made empty, so that a card can leave it out.
     # Users' text has been escaped by now, so every match is one of the template's own tags.
-    return Markup(re.sub(r"<t[rdh]\b", mark, str(rows)))
+    return Markup(re.sub(r"<t[rdh]\b", mark, re.sub(r">\s+</td>", "></td>", str(rows))))
 
 
 def moment(value: datetime, seconds: bool = False) -> Markup:

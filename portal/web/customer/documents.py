@@ -36,6 +36,18 @@ def invoice_detail(access: Access, invoice_id: str) -> str:
     return render_template("tenant/invoice.html", standing=standing)
 
 
+@blueprint.get("/invoices/<invoice_id>.pdf")
+@for_tenant()
+def invoice_pdf(access: Access, invoice_id: str) -> Response:
+    # The PDF library is slow to import, and most processes never need it.
+    from portal.web.customer.invoice_pdf import render
+
+    with access.read() as tx:
+        standing = invoices.standing(tx, access.key, invoice_id, utcnow())
+    pdf = render(standing, access.tenant, brand(), runtime().deployment)
+    return _download(pdf, f"{access.tenant.id}-invoice-{standing.invoice.period:%Y-%m}")
+
+
 @blueprint.get("/invoices/<invoice_id>/pay")
 @for_tenant()
 def pay_invoice(access: Access, invoice_id: str) -> Response:
@@ -83,11 +95,13 @@ def statement(access: Access, period: str) -> str:
 @blueprint.get("/statements/<period>.pdf")
 @for_tenant()
 def statement_pdf(access: Access, period: str) -> Response:
-    # The PDF library is slow to import, and most processes never need it.
     from portal.web.customer.statement_pdf import render
 
     found, final = _statement(access, period)
     pdf = render(found, final, access.tenant, brand(), runtime().deployment)
-    name = f"{access.tenant.id}-statement-{found.month:%Y-%m}.pdf"
-    headers = {"Content-Disposition": f'attachment; filename="{name}"'}
+    return _download(pdf, f"{access.tenant.id}-statement-{found.month:%Y-%m}")
+
+
+def _download(pdf: bytes, name: str) -> Response:
+    headers = {"Content-Disposition": f'attachment; filename="{name}.pdf"'}
     return Response(pdf, headers=headers, mimetype="application/pdf")
