@@ -100,6 +100,8 @@ def sign_in(site, page, email):
 def test_every_form_on_the_crawl_is_safe_to_send_twice(portal, visit, role, scripts):
     (tenant, _), app = furnish(portal), create_app(portal.runtime)
     portal.user("support")
+    later = {"event_type": "page", "unit_price": "9", "effective_from": "2999-01-01T00:00:00Z"}
+    portal.api.post("/v1/meters", later)
     member = tenant if role == "owner" else None
     page, adapter = visit(role, member, java_script_enabled=scripts), app.url_map.bind("localhost")
     places = {}

@@ -29,6 +29,9 @@ from portal.web import access, downloads, formats, forms, pages, resubmission, s
 _PACKAGE = Path(__file__).parent
 _FILES = _PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent
 
+# HTTP's own names for these mean little to a person.
+_TITLES = {413: "Too large", 422: "That did not work"}
+
 log = logging.getLogger(__name__)
 
 
@@ -122,7 +125,9 @@ def _problem(error: Exception) -> schemas.Problem:
         detail = "this form has expired; go back, reload the page and try again"
         return problems.document("invalid_request", detail, status=400)
     if isinstance(error, RequestEntityTooLarge):
-        return problems.document("too_large", "that is too large to send; go back and send less")
+        upload = request.mimetype == "multipart/form-data"
+        remedy = "choose a file of at most 1 MiB" if upload else "send less"
+        return problems.document("too_large", f"that is too large to send; go back and {remedy}")
     if isinstance(error, HTTPException):
         status = error.code or 500
         code = next((c for c, s in problems.STATUSES.items() if s == status), "invalid_request")
@@ -137,7 +142,7 @@ def _explain(error: Exception) -> Response:
     if request.path.startswith(("/v1/", "/webhooks/")) or isinstance(error, SecurityError):
         response = Response(msgspec.json.encode(problem), content_type=problems.CONTENT_TYPE)
     else:
-        title = HTTPStatus(problem.status).phrase.capitalize()
+        title = _TITLES.get(problem.status) or HTTPStatus(problem.status).phrase.capitalize()
         response = make_response(render_template("error.html", problem=problem, title=title))
     response.status_code = problem.status
     response.headers.update(problems.headers(problem.status))
