@@ -44,8 +44,10 @@ def read(records: Records, topup: Topup) -> Reading:
         invoice = stripe_invoices.read(records, topup.stripe_invoice)
         if invoice is None:
             return Reading("open")
-        intent = {"id": invoice.intent_id} if invoice.intent_id else None
-        return replace(_of_invoice(records.account, topup, invoice), intent=intent, invoice=invoice)
+        paid_by = {"id": invoice.intent_id} if invoice.intent_id else None
+        return replace(
+            _of_invoice(records.account, topup, invoice), intent=paid_by, invoice=invoice
+        )
 
     session = records.session(topup.session) if topup.session else None
     intent_id = session["payment_intent"] if session else topup.payment_intent
@@ -54,7 +56,7 @@ def read(records: Records, topup: Topup) -> Reading:
         return Reading("open")
     status = _session_status(session, intent) if session else _automatic_status(source)
     if status != "paid":
-        error: Object = (intent or {}).get("last_payment_error") or {}
+        error = (intent or {}).get("last_payment_error") or {}
         return Reading(status, problem=error.get("message"), intent=intent)
     return replace(_of_payment(records, topup, source, intent), intent=intent)
 

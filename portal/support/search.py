@@ -58,13 +58,13 @@ def _by_our_id(tx: Tx, text: str) -> Iterator[Hit]:
     if prefix == ids.USAGE:
         if tx.scalar(select(Usage.id).where(Usage.tenant_key == key, Usage.id == number)):
             yield Hit(key, "Usage", text, "history.usage_detail", {"usage_id": text})
-    elif prefix == ids.ENTRY and tx.get(Entry, (key, number)):
+    elif prefix == ids.ENTRY and tx.get(Entry, (key, number)) is not None:
         yield Hit(key, "Ledger entry", text, "history.ledger_detail", {"entry_id": text})
     elif prefix == ids.TOPUP and (topup := topups.find(tx, text)):
         yield _topup(topup)
     elif prefix == ids.INVOICE and any(each.id == text for each in invoices.of_tenant(tx, key)):
         yield _invoice(key, text)
-    elif prefix == ids.CORRECTION and tx.get(Correction, (key, text)):
+    elif prefix == ids.CORRECTION and tx.get(Correction, (key, text)) is not None:
         yield Hit(key, "Correction", text, "corrections.detail", {"correction_id": text})
 
 
