@@ -3,7 +3,7 @@
 import re
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -32,7 +32,7 @@ from engine.core.periods import DAY, month_of, previous_month, utcnow
 from engine.invoicing import closing
 from engine.reporting import rollups
 from engine.tenants import tenants
-from tests.harness import TURNLEDGER, eventually
+from tests.harness import TURNLEDGER, eventually, turn
 
 SMALL = 100_000
 _SAMPLES = 40
@@ -224,6 +224,51 @@ def report(site: Any, browser: Any, small: list[tuple[str, float]]) -> None:
     row("With end users, and tags on a quarter", bytes_a_row(site))
 
 
+def month_end(site: Any) -> None:
+    """The rows were all posted just now, so the present month is the one with the work."""
+    browser, month = site.browser("operator"), f"{utcnow():%Y-%m}"
+    [(count, rows)] = site.sql("SELECT count(*), (SELECT count(*) FROM usage_events) FROM tenants")
+    heading(f"Month end for {count:,} tenants at {rows:,} rows", "Median ms")
+
+    def read(client: Any, path: str) -> float:
+        return timed(lambda: client.get(f"{path}?month={month}").raise_for_status())
+
+    ways = {
+        "Page": partial(read, browser, "/staff/month-end"),
+        "CSV": partial(read, browser, "/staff/finance/month-end.csv"),
+        "API": partial(read, site.api, "/v1/reports/month-end"),
+    }
+    for name, seconds in medians(ways).items():
+        row(name, f"{seconds * 1000:.0f}")
+
+
+def erasure(site: Any, seconds: int) -> None:
+    """It goes last, since it changes the large tenant. That tenant is debited all the while."""
+    with site.staff() as tx:
+        tenant = tenants.get(tx, BIG)
+
+    def debit_while(busy: Callable[[], bool]) -> tuple[str, ...]:
+        waits: list[float] = []
+        while busy() or not waits:
+            waits.append(timed(lambda: site.api.post("/v1/turns", turn(tenant)).raise_for_status()))
+            time.sleep(0.05)
+        return tuple(f"{percentile(waits, share) * 1000:.0f}" for share in (0.5, 0.99, 1))
+
+    heading("Erasure", "Rows", "Rows a second", "Its debits, median ms", "p99", "Longest")
+    until = time.monotonic() + seconds
+    row("None running", "", "", *debit_while(lambda: time.monotonic() < until))
+    for name, user in [("The busiest end user", "user-0"), ("The largest tenant", None)]:
+        count = (
+            "SELECT count(*) FROM usage_events WHERE tenant = %s AND coalesce(end_user = %s, %s)"
+        )
+        [(rows,)] = site.sql(count, [tenant.key, user, user is None])
+        whom = ("--tenant", BIG, "--user", user) if user else ("--tenant", BIG)
+        with ThreadPoolExecutor(1) as pool:
+            erasing = pool.submit(measured, site, "erase", *whom, "--apply")
+            waits = debit_while(partial(lambda job: not job.done(), erasing))
+        row(name, f"{rows:,}", f"{rows / erasing.result()[0]:,.0f}", *waits)
+
+
 def run(setting: Setting) -> None:
     with setting.site() as site:
         make_tenants(site, "w", history.PREPAID, postpaid=False)
@@ -232,7 +277,9 @@ def run(setting: Setting) -> None:
         grow(site, SMALL)
         small = page_times(site, browser)
         grow(site, setting.rows - SMALL)
+        month_end(site)
         report(site, browser, small)
         with setting.site() as empty:
             make_tenants(empty, "w", history.PREPAID, postpaid=False)
             compare_ingest(site, empty, setting.seconds)
+        erasure(site, setting.seconds)

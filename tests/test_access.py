@@ -32,7 +32,7 @@ ALLOWED = {
             account.disable_two_step overview.page history.usage_list history.usage_csv
             history.usage_detail history.ledger_list history.ledger_csv history.ledger_detail
             documents.invoice_list documents.invoice_detail documents.pay_invoice corrections.detail
-            documents.statement_list history.summary_csv
+            documents.statement_list documents.invoice_pdf history.summary_csv
             documents.statement documents.statement_pdf topups.page topups.detail topups.receipt
             prices.page limits.page team.page account.renew_recovery_codes""",
         ),
@@ -48,8 +48,8 @@ ALLOWED = {
         ),
         (
             STAFF,
-            """staff.home staff.tenant staff.tenant_list staff.unreported_holds reports.finance
-            reports.finance_csv reports.reconciliation admin.prices""",
+            """staff.home staff.tenant staff.tenant_list staff.unreported_holds finance.page
+            finance.export finance.month_end_page reports.reconciliation admin.prices""",
         ),
         (
             {"operator"},
@@ -76,7 +76,7 @@ SCOPES = {
         ("manage", "start_topup create_portal_link set_budget remove_budget"),
         (
             "untied",
-            """create_tenant change_tenant add_price add_meter add_exchange_rate list_tenants
+            """get_month_end create_tenant change_tenant add_price add_meter add_exchange_rate list_tenants
             list_prices list_meters withdraw_price withdraw_meter_price""",
         ),
     ]
@@ -158,7 +158,7 @@ def test_another_tenants_ids_are_unknown_under_ones_own_path(world):
             reply = owner.request(method, path, data={"csrf_token": owner.token(), "role": "none"})
             assert reply.status_code == 404, path
             tried += 1
-    assert tried == 9
+    assert tried == 10
 
 
 @pytest.mark.parametrize("scope", ["ingest", "read", "manage"])

@@ -50,6 +50,7 @@ ALLOWED = {
         ledger_entries: select;
         ledger_seals: select, insert;
         meters: select;
+        month_ends: select, insert;
         payments: select, insert;
         post_payment: execute;
         post_usage: execute;
@@ -59,6 +60,8 @@ ALLOWED = {
         prices: select;
         rate_card_choices: select;
         rate_cards: select;
+        receivable_entries: select, insert (added collected credited invoiced period returned
+            tenant written_off);
         reconciliations: select, insert;
         refusals: select, insert, update;
         revenue_rollups: select, insert, update, delete;
@@ -67,6 +70,7 @@ ALLOWED = {
         schedules: select, insert, update;
         schema_support: select;
         set_aside: select, insert, update, delete;
+        stored_months: select, insert;
         stripe_customers: select, insert, update;
         stripe_reads: select, insert, update, delete;
         tenants: select;
@@ -102,6 +106,7 @@ ALLOWED = {
         ledger_seals: select;
         memberships: select, insert, update, delete;
         meters: select, insert;
+        month_ends: select;
         one_time_links: select, insert, update, delete;
         outbox: select, insert, update, delete;
         payments: select;
@@ -111,6 +116,7 @@ ALLOWED = {
         prices: select, insert;
         rate_card_choices: select, insert (rate_card tenant);
         rate_cards: select;
+        receivable_entries: select;
         reconciliations: select;
         refusals: select;
         revenue_rollups: select;
@@ -122,6 +128,7 @@ ALLOWED = {
         set_aside: select, insert, update, delete;
         sso_identities: select, insert, delete;
         sso_requirement: select, insert, delete;
+        stored_months: select;
         stripe_customers: select;
         stripe_reads: select;
         tenants: select, insert, update (email low_balance name);

@@ -188,12 +188,15 @@ def test_the_ledger_the_statement_and_every_report_agree(books):
     [(cost,)] = books.sql(
         "SELECT sum(cost) / 1e9 FROM usage_events WHERE tenant = %s", [tenant.key]
     )
+    [(meters,)] = books.sql(
+        "SELECT coalesce(sum(charge) / 1e9, 0) FROM usage_events WHERE units > 0"
+    )
     for grouping in ("month", "model", "tenant"):
         report = rows_of(staff.get(f"/staff/finance/{grouping}.csv"))
         assert [
-            sum(Decimal(row[name]) for row in report)
+            sum(Decimal(row[name] or 0) for row in report)
             for name in ("revenue", "provider_cost", "margin")
-        ] == [spent, cost, spent - cost]
+        ] == [spent, cost, spent - meters - cost]
     [takings] = rows_of(staff.get("/staff/finance/takings.csv"))
     assert (takings["cash"], takings["promotions"], takings["credit_reversed"]) == (
         "520.00",

@@ -16,6 +16,7 @@ _BY_TENANT = (
     "uncharged_usage",
     "rate_card_choices",
     "verifications",
+    *("receivable_entries", "month_ends"),
     *("corrections", "corrected_rows", "correction_sums"),
 )
 _FUNCTIONS = ("insert_usage", "post_usage", "keep_unpaid", "post_payment")

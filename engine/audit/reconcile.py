@@ -27,7 +27,13 @@ from engine.tenants.alerts import Raised
 BOOKS = "books"
 EPOCH, MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
 _ROWS_PER_STATEMENT = 500_000
-_FIGURES = {2: "revenue", 3: "provider cost", 0: "number of rows", 1: "number of estimates"}
+_FIGURES = {
+    2: "revenue",
+    3: "provider cost",
+    4: "revenue from meters",
+    0: "number of rows",
+    1: "number of estimates",
+}
 _USAGE_TOTALS = """
     SELECT tenant, coalesce(sum(charge) FILTER (WHERE entry_id IS NOT NULL), 0),
            count(accrual_id), count(*) FILTER (WHERE late)
@@ -177,7 +183,7 @@ def _revenue(tx: Tx, spans: list[Span]) -> Iterator[Drift]:
         tuple(row[:3]): list(row[3:]) for row in tx.plain.tuples("SELECT * FROM revenue_rollups")
     }
     for key in sorted(expected.keys() | stored.keys(), key=str):
-        ours, theirs = stored.get(key, [0] * 4), expected.get(key, [0] * 4)
+        ours, theirs = stored.get(key, [0] * 5), expected.get(key, [0] * 5)
         if ours != theirs:
             grouping, month, name = key
             tenant = int(name) if grouping == "tenant" else alerts.NO_TENANT

@@ -16,6 +16,7 @@ from engine.core.models.invoices import Collection, Invoice, Line
 from engine.core.models.tenants import Tenant, Wallet
 from engine.core.periods import DAY, day_of, month_of, next_month, previous_month, start_of
 from engine.errors import Invalid, Unavailable
+from engine.invoicing import receivables
 from engine.money import format_amount
 from engine.tenants import alerts, wallets
 
@@ -173,6 +174,7 @@ def _issue(
     tx.flush()
     if due:
         tx.add(Collection(tenant_key=wallet.tenant_key, period=period, next_attempt_at=func.now()))
+        receivables.post_issued(tx, invoice)
     if lines or due:
         alerts.announce(
             tx,

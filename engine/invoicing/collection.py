@@ -10,6 +10,7 @@ from engine.core.models.invoices import Collection, Invoice
 from engine.core.models.tenants import Tenant
 from engine.core.periods import day_of, utcnow
 from engine.errors import Invalid, Unavailable
+from engine.invoicing import receivables
 from engine.money import format_amount
 from engine.stripe_api import stripe_invoices
 from engine.stripe_api.account import StripeAccount
@@ -130,6 +131,7 @@ def refresh(account: StripeAccount, sent: Collection) -> None:
 def _record(tx: Tx, sent: Collection, theirs: StripeInvoice) -> None:
     for name, value in figures(theirs).items():
         setattr(sent, name, value)
+    receivables.post_difference(tx, sent, theirs)
     due_at = moment_of(theirs.source["due_date"])
     if due_at != sent.due_at:
         sent.due_at, sent.reminded = due_at, None

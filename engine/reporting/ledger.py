@@ -9,6 +9,7 @@ from sqlalchemy import BigInteger, Select, bindparam, case, func, literal, selec
 from engine.core import ids
 from engine.core.database import Tx
 from engine.core.models.books import Entry
+from engine.core.models.invoices import Invoice
 from engine.core.models.tenants import Tenant, Wallet
 from engine.core.paging import Page, Window, keyset, page_of
 from engine.core.periods import DAY, next_month, start_of
@@ -172,10 +173,20 @@ def movement(tx: Tx, span: Range) -> Movement:
 
 @dataclass(frozen=True, slots=True)
 class Statement:
+    """`invoiced` says that the tenant has postpaid usage, which no statement holds. `invoice_id`
+    is this month's invoice, if there is one."""
+
     month: date
     movement: Movement
     payments: list[Entry]
     digest: str
+    invoiced: bool
+    invoice_id: str | None
+
+    @property
+    def only_invoiced(self) -> bool:
+        """The wallet had never been used, so its figures would all be zero."""
+        return self.invoiced and not self.movement.last_seq
 
 
 def statement(tx: Tx, tenant: Tenant, month: date) -> Statement:
@@ -183,4 +194,12 @@ def statement(tx: Tx, tenant: Tenant, month: date) -> Statement:
     span = of_months(tx, tenant, [month])[month]
     moved = movement(tx, span)
     payments = list(tx.scalars(span.entries().where(_IS_PAYMENT).order_by(Entry.id)))
-    return Statement(month, moved, payments, digest.up_to(tx, tenant.key, moved.last_seq).hex())
+    wallet, invoice = tx.get_one(Wallet, tenant.key), tx.get(Invoice, (tenant.key, month))
+    return Statement(
+        month,
+        moved,
+        payments,
+        digest.up_to(tx, tenant.key, moved.last_seq).hex(),
+        wallet.postpaid or wallet.accrued > 0,
+        invoice.id if invoice else None,
+    )

@@ -10,7 +10,7 @@ from sqlalchemy import ColumnElement, Date, cast, func, select
 from engine.core.database import Tx
 from engine.core.models.corrections import Correction
 from engine.core.models.guard import UnpaidTurn
-from engine.core.models.invoices import Invoice
+from engine.core.models.invoices import Collection, Invoice
 from engine.core.models.payments import Payment, Purpose, Topup
 from engine.core.models.tenants import Tenant, Wallet
 from engine.core.plain_sql import as_json
@@ -22,17 +22,27 @@ from engine.reporting.filters import FIRST_DAY, LAST_DAY
 
 @dataclass(frozen=True, slots=True)
 class Revenue:
-    """Net of corrections. Meter events have a sale price and no provider cost."""
+    """Net of corrections. `metered` is the part of `charge` that is from meters, whose cost is
+    not known, so margin leaves it out."""
 
     key: str
     count: int
     estimates: int
     charge: Nanos
     cost: Nanos
+    metered: Nanos
+
+    @property
+    def from_models(self) -> Nanos:
+        return self.charge - self.metered
+
+    @property
+    def has_margin(self) -> bool:
+        return bool(self.from_models or self.cost)
 
     @property
     def margin(self) -> Nanos:
-        return self.charge - self.cost
+        return self.from_models - self.cost
 
 
 class RevenueReader:
@@ -87,11 +97,13 @@ class RevenueReader:
     ) -> list[Revenue]:
         corrected = "item" if grouping == "model" else "tenant::text"
         rows = self._tx.plain.tuples(
-            f"""SELECT {key}, sum(count), sum(estimates), sum(charge), sum(cost) FROM (
+            f"""SELECT {key}, sum(count), sum(estimates), sum(charge), sum(cost), sum(metered)
+                FROM (
                     SELECT * FROM revenue_rollups UNION ALL
                     SELECT * FROM json_populate_recordset(NULL::revenue_rollups, %(unrolled)s)
                     UNION ALL
-                    SELECT %(grouping)s, month, {corrected}, 0, 0, -amount, -cost
+                    SELECT %(grouping)s, month, {corrected}, 0, 0, -amount, -cost,
+                           CASE WHEN item IN (SELECT event_type FROM meters) THEN -amount ELSE 0 END
                     FROM correction_sums) r
                 WHERE grouping = %(grouping)s AND month BETWEEN %(first)s AND %(last)s
                       {"" if only is None else "AND key = ANY (%(only)s::text[])"}
@@ -111,9 +123,11 @@ class RevenueReader:
 
 def _renamed(rows: list[Revenue], name_of: Callable[[str], str]) -> list[Revenue]:
     """Rows that come to share a name are added up."""
-    figures: dict[str, list[tuple[int, int, Nanos, Nanos]]] = defaultdict(list)
+    figures: dict[str, list[tuple[int, int, Nanos, Nanos, Nanos]]] = defaultdict(list)
     for row in rows:
-        figures[name_of(row.key)].append((row.count, row.estimates, row.charge, row.cost))
+        figures[name_of(row.key)].append(
+            (row.count, row.estimates, row.charge, row.cost, row.metered)
+        )
     return [Revenue(name, *map(sum, zip(*each, strict=True))) for name, each in figures.items()]
 
 
@@ -160,6 +174,7 @@ class Position:
     overdrawn: Nanos
     unpaid: Nanos
     unbilled: Nanos
+    outstanding: Nanos
 
 
 def position(tx: Tx) -> Position:
@@ -170,12 +185,13 @@ def position(tx: Tx) -> Position:
     )
     unspent, overdrawn, accrued = (total or 0 for total in tx.execute(in_wallets).one())
     unpaid = tx.scalar(select(func.sum(UnpaidTurn.charge))) or 0
-    invoiced = tx.scalar(select(func.sum(Invoice.total))) or 0
+    invoiced = tx.scalar(select(func.sum(Invoice.amount_due))) or 0
     given_back = tx.scalar(select(func.sum(Correction.amount)).where(Correction.postpaid)) or 0
-    return Position(unspent, -overdrawn, unpaid, accrued - given_back - invoiced)
+    left = func.sum(func.coalesce(Collection.remaining, Invoice.amount_due))
+    unsettled = select(left).join_from(Collection, Invoice)
+    outstanding = tx.scalar(unsettled.where(Collection.status.in_(("open", "failed")))) or 0
+    return Position(unspent, -overdrawn, unpaid, accrued - given_back - invoiced, outstanding)
 
 
-def balances(tx: Tx) -> list[tuple[str, str, Nanos]]:
-    """Every tenant's id, name and balance."""
-    found = select(Tenant.id, Tenant.name, Wallet.balance).where(Wallet.tenant_key == Tenant.key)
-    return [tuple(row) for row in tx.execute(found.order_by(Tenant.id))]
+def tenant_names(tx: Tx) -> dict[str, str]:
+    return dict(tx.execute(select(Tenant.id, Tenant.name)).all())

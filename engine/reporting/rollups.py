@@ -104,14 +104,14 @@ def by_shard(tx: Tx, spans: list[Span]) -> Iterator[list[Span]]:
     return sharding.each(tx, spans, lambda span: span.tenant)
 
 
-def summed() -> str:
-    """SQL for the rollup rows that the rows in `spans` make."""
+def summed(rows: str = SPANNED) -> str:
+    """SQL for the rollup rows that these usage rows make: by default, those in `spans`."""
     facets = " UNION ALL ".join(
         f"SELECT tenant, '{facet}', {grain}, charge FROM spanned WHERE {covered}"
         for facet, (grain, covered) in FACETS.items()
     )
     return f"""
-        WITH spanned AS MATERIALIZED ({SPANNED})
+        WITH spanned AS MATERIALIZED ({rows})
         SELECT tenant, facet, {GRAIN}, count(*) AS count, sum(charge) AS charge
         FROM ({facets}) each (tenant, facet, {GRAIN}, charge) GROUP BY tenant, facet, {GRAIN}"""
 
@@ -120,17 +120,18 @@ RevenueKey = tuple[str, object, str]
 
 
 def revenue(tx: Tx, spans: list[Span]) -> dict[RevenueKey, list[int]]:
-    """Count, estimates, charge and cost in these spans, by grouping, month and key."""
+    """Count, estimates, charge, cost and meters' charge in these spans, by grouping, month and key."""
     totals: dict[RevenueKey, list[int]] = {}
     for group in by_shard(tx, spans):
         for tenant, month, item, *figures in tx.plain.tuples(
             f"""SELECT tenant, {MONTH}, item, count(*), count(*) FILTER (WHERE estimated),
-                       sum(charge), coalesce(sum(cost), 0)
+                       sum(charge), coalesce(sum(cost), 0),
+                       coalesce(sum(charge) FILTER (WHERE meter_id IS NOT NULL), 0)
                 FROM ({SPANNED}) spanned GROUP BY 1, 2, 3""",
             span_params(group),
         ):
             for key in (("model", month, item), ("tenant", month, str(tenant))):
-                so_far = totals.get(key, (0, 0, 0, 0))
+                so_far = totals.get(key, (0, 0, 0, 0, 0))
                 totals[key] = [a + b for a, b in zip(so_far, figures, strict=True)]
     return totals
 
@@ -171,7 +172,7 @@ def add_usage(tx: Tx, spans: list[Span]) -> None:
 
 
 def revenue_rows(totals: dict[RevenueKey, list[int]]) -> list[dict[str, object]]:
-    names = ("grouping", "month", "key", "count", "estimates", "charge", "cost")
+    names = ("grouping", "month", "key", "count", "estimates", "charge", "cost", "metered")
     return [dict(zip(names, (*key, *figures), strict=True)) for key, figures in totals.items()]
 
 
@@ -181,7 +182,8 @@ def add_revenue(tx: Tx, totals: dict[RevenueKey, list[int]]) -> None:
            SELECT * FROM json_populate_recordset(NULL::revenue_rollups, %s)
            ON CONFLICT (grouping, month, key) DO UPDATE SET
                count = r.count + excluded.count, estimates = r.estimates + excluded.estimates,
-               charge = r.charge + excluded.charge, cost = r.cost + excluded.cost""",
+               charge = r.charge + excluded.charge, cost = r.cost + excluded.cost,
+               metered = r.metered + excluded.metered""",
         [as_json(revenue_rows(totals))],
     )
 

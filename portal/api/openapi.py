@@ -9,11 +9,11 @@ from typing import Any
 import msgspec
 
 from engine.metering.requests import HoldRequest, Release
-from portal.api import guide, ingest, lists, manage, problems, read, schemas
+from portal.api import guide, ingest, lists, manage, problems, read, reports, schemas
 from portal.api.operations import OPERATIONS, Operation
 
 # Importing these modules is what registers their operations.
-_REGISTERED = manage, lists, read
+_REGISTERED = manage, lists, read, reports
 
 _ERRORS = (401, 403, 404, 413, 422, 503)
 _RESULTS = (schemas.Receipt, schemas.EventConflict, schemas.Problem)

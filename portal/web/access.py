@@ -13,7 +13,7 @@ from flask_login import LoginManager, current_user
 from engine.core.database import Tx
 from engine.core.models.tenants import Tenant
 from engine.core.paging import Window
-from engine.errors import NotFound, Problem
+from engine.errors import Invalid, NotFound, Problem
 from engine.tenants import tenants
 from portal.accounts import audit_log, sessions
 from portal.accounts.sessions import Visitor
@@ -182,6 +182,16 @@ def field(name: str) -> str:
 
 def asked(name: str) -> str | None:
     return request.args.get(name, "").strip() or None
+
+
+def understands(*names: str) -> None:
+    """For a report or an export, where an ignored parameter would give other figures than meant."""
+    for name, values in request.args.lists():
+        if name not in names:
+            known = ", ".join(names)
+            raise Invalid(f"{name[:100]} is not understood here; this takes {known}", name[:100])
+        if len(values) > 1:
+            raise Invalid(f"{name} is given more than once", name)
 
 
 def window(limit: int = 50, prefix: str = "") -> Window:

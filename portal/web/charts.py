@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from datetime import date
 from itertools import groupby
 
-from engine.core.periods import DAY
+from engine.core.periods import DAY, next_month, previous_month
 from engine.money import Nanos
+from engine.reporting.revenue import Revenue
 from engine.reporting.summary import Breakdown, Group
 
 NAMED_SERIES = 5
@@ -52,6 +53,21 @@ def of_breakdown(
             for day, total in days.items()
         }
     return stacked(series, start, end)
+
+
+def of_revenue(months: Mapping[date, Revenue], this_month: date) -> Chart:
+    """From the first month with usage, but no more than a year and no less than half of one."""
+    earlier = [this_month]
+    while len(earlier) < 6 or (len(earlier) < 12 and earlier[-1] > min(months)):
+        earlier.append(previous_month(earlier[-1]))
+    # A bar is the month's revenue, even if that was below cost.
+    series: dict[str | None, dict[date, Nanos]] = {
+        "Provider cost": {month: min(row.cost, row.from_models) for month, row in months.items()},
+        "Margin": {month: max(row.margin, 0) for month, row in months.items()},
+    }
+    if any(row.metered for row in months.values()):
+        series["Meters"] = {month: row.metered for month, row in months.items()}
+    return stacked(series, earlier[-1], next_month(this_month) - DAY, "month")
 
 
 def stacked(

@@ -12,13 +12,13 @@ from portal.web.customer import (
     team,
     topups,
 )
-from portal.web.staff import admin, audit, reports, staff
+from portal.web.staff import admin, audit, finance, reports, staff
 
 BLUEPRINTS = [
     module.blueprint
     for module in (
         *(auth, sso, account, service, stripe, reference),
         *(overview, history, corrections, documents, topups, prices, limits, team),
-        *(staff, reports, audit, admin),
+        *(staff, finance, reports, audit, admin),
     )
 ]

@@ -11,6 +11,7 @@ from engine.core.paging import Window
 from engine.core.periods import DAY, utcnow
 from engine.errors import Unavailable
 from engine.invoicing import closing, collection
+from engine.month_end import positions
 from engine.payments import auto_topup, stripe_events
 from portal.accounts import links, sessions, throttle
 from portal.notifications import delivery, fan_out, outbox
@@ -35,6 +36,10 @@ def jobs(runtime: Runtime) -> list[Job]:
         for done in closing.close_due(runtime.payments, utcnow()):
             for invoice in done.invoices:
                 log.info("closed %s", invoice.id)
+
+    def store_months(_: object) -> None:
+        for month in positions.store_ended(runtime.payments):
+            log.info("stored the month end of %s", f"{month:%Y-%m}")
 
     def queue_alerts(_: object) -> None:
         for _ in range(100):
@@ -90,6 +95,7 @@ def jobs(runtime: Runtime) -> list[Job]:
             lambda memo: stripe_events.sweep_when_due(stripe_account, memo),
         ),
         Job("close months", 60, close_months),
+        Job(positions.JOB, 60, store_months),
         Job(fan_out.JOB, 1, queue_alerts),
         Job("webhooks", 1, post_webhooks),
         Job("email", 1, lambda _: delivery.deliver(runtime, delivery.EMAIL)),

@@ -42,3 +42,4 @@ class RevenueRollup(Base):
     estimates: Mapped[BigInt]
     charge: Mapped[Total]
     cost: Mapped[Total]
+    metered: Mapped[Total] = mapped_column(server_default="0")

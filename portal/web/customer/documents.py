@@ -4,6 +4,7 @@ from datetime import date
 
 from flask import Blueprint, Response, render_template
 
+from engine.core.models.tenants import Wallet
 from engine.core.periods import day_of, month_of, parse_month, previous_month, utcnow
 from engine.errors import Invalid, NotFound
 from engine.invoicing import invoices
@@ -70,7 +71,10 @@ def statement_list(access: Access) -> str:
     with access.read() as tx:
         spans = ledger.of_months(tx, access.tenant, page.rows)
         moved = {month: ledger.movement(tx, span) for month, span in spans.items()}
-    return render_template("tenant/statements.html", page=page, moved=moved, this_month=months[0])
+        wallet = tx.get_one(Wallet, access.key)
+    return render_template(
+        "tenant/statements.html", page=page, moved=moved, this_month=months[0], wallet=wallet
+    )
 
 
 def _statement(access: Access, period: str) -> tuple[ledger.Statement, bool]:

@@ -9,7 +9,7 @@ from flask import Blueprint, Response, g, render_template
 from engine.core.database import Tx
 from engine.core.models.books import Entry
 from engine.core.paging import Page
-from engine.core.periods import day_of, utcnow
+from engine.core.periods import DAY, day_of, next_month, utcnow
 from engine.errors import Invalid
 from engine.invoicing import invoices
 from engine.money import format_amount
@@ -21,7 +21,7 @@ from engine.reporting.sums import By
 from engine.tenants import wallets
 from portal.api import problems
 from portal.web import charts
-from portal.web.access import Access, asked, for_tenant, window
+from portal.web.access import Access, asked, for_tenant, understands, window
 from portal.web.customer import usage_filters
 from portal.web.listing import numbered
 
@@ -33,6 +33,14 @@ _GROUPS_A_PAGE = 10
 def download(chunks: Iterator[str] | str, name: str) -> Response:
     headers = {"Content-Disposition": f'attachment; filename="{name}.csv"'}
     return Response(chunks, headers=headers, mimetype="text/csv")
+
+
+def _covered(wanted: Filter) -> str:
+    """The dates, for a file's name."""
+    start, end = wanted.start, wanted.end
+    if start and start.day == 1 and end == next_month(start) - DAY:
+        return f"-{start:%Y-%m}"
+    return (f"-from-{start}" if start else "") + (f"-to-{end}" if end else "")
 
 
 def _by() -> By:
@@ -98,23 +106,25 @@ def usage_list(access: Access) -> tuple[str, int]:
 @blueprint.get("/usage.csv")
 @for_tenant()
 def usage_csv(access: Access) -> Response:
+    understands(*usage_filters.NAMES)
     with access.read() as tx:
         names = usage_filters.names_of(tx, access)
         wanted = usage_filters.read(tx, access, names)
     chunks = export.usage_csv(access.exporter(), access.tenant, names, wanted)
-    return download(chunks, f"{access.tenant.id}-usage")
+    return download(chunks, f"{access.tenant.id}-usage{_covered(wanted)}")
 
 
 @blueprint.get("/usage/summary.csv")
 @for_tenant()
 def summary_csv(access: Access) -> Response:
+    understands(*usage_filters.NAMES, "by")
     with access.read() as tx:
         names = usage_filters.names_of(tx, access)
         wanted = usage_filters.read(tx, access, names)
         groups = summary.Breakdown(tx, access.tenant, names, wanted, _by()).ranked()
     rows = ((each.key, each.count, format_amount(each.charge)) for each in groups)
     text = export.table_csv([_by(), "count", "charge"], rows)
-    return download(text, f"{access.tenant.id}-usage-by-{_by()}")
+    return download(text, f"{access.tenant.id}-usage-by-{_by()}{_covered(wanted)}")
 
 
 @blueprint.get("/usage/<usage_id>")
@@ -183,6 +193,7 @@ def ledger_list(access: Access) -> tuple[str, int]:
 @blueprint.get("/ledger.csv")
 @for_tenant()
 def ledger_csv(access: Access) -> Response:
+    understands(*usage_filters.NAMES, "kind")
     with access.read() as tx:
         wanted = usage_filters.read(tx, access, usage_filters.names_of(tx, access))
         if matching := _by_usage(wanted):
@@ -190,7 +201,7 @@ def ledger_csv(access: Access) -> Response:
         else:
             span = ledger.between(tx, access.tenant, wanted.start, wanted.end, _kind())
             chunks = export.ledger_csv(access.exporter(), span)
-    return download(chunks, f"{access.tenant.id}-ledger")
+    return download(chunks, f"{access.tenant.id}-ledger{_covered(wanted)}")
 
 
 @blueprint.get("/ledger/<entry_id>")

@@ -29,6 +29,11 @@ def render(
             ("Dates", f"By when each entry was posted, in {tenant.timezone}"),
         ]
     )
+    if statement.invoiced:
+        where = f"the invoice {statement.invoice_id}" if statement.invoice_id else "your invoices"
+        paper.write(f"Postpaid usage is not on statements. See {where}.", gap=4)
+    if statement.only_invoiced:
+        return paper.output()
     reversals = len(statement.payments) - moved.counts["topup"]
     paper.table(
         [("Movement", 7, "LEFT"), ("Entries", 2, "RIGHT"), amount],

@@ -16,6 +16,11 @@ from portal.context import price_book
 from portal.web import form_values
 from portal.web.access import Access, asked
 
+NAMES = (
+    *("from", "to", "model", "meter", "user", "no_user", "tag", "estimated", "late", "event_id"),
+    *("invoice", "line"),
+)
+
 
 def names_of(tx: Tx, access: Access) -> ModelNames:
     return model_names.of_tenant(tx, price_book(tx), access.tenant)

@@ -1,14 +1,13 @@
 """The staff's first page, the tenants, and support's view of one. They only read."""
 
 from contextlib import AbstractContextManager
-from datetime import date
 from functools import partial
 
 from flask import Blueprint, render_template
 
 from engine.core.database import Tx
 from engine.core.paging import Window
-from engine.core.periods import DAY, month_of, next_month, parse_month, previous_month, utcnow
+from engine.core.periods import month_of, parse_month, previous_month, utcnow
 from engine.errors import Invalid
 from engine.invoicing import invoices
 from engine.payments import topups
@@ -39,18 +38,6 @@ def _search(query: str) -> str:
     return render_template("staff/search.html", page=page, tenants=named)
 
 
-def _revenue_chart(months: dict[date, revenue.Revenue], this_month: date) -> charts.Chart:
-    """From the first month with usage, but no more than a year and no less than half of one."""
-    earlier = [this_month]
-    while len(earlier) < 6 or (len(earlier) < 12 and earlier[-1] > min(months)):
-        earlier.append(previous_month(earlier[-1]))
-    # A bar is the month's revenue, even if that was below cost.
-    margins = {month: max(row.margin, 0) for month, row in months.items()}
-    costs = {month: row.charge - margins[month] for month, row in months.items()}
-    series: dict[str | None, dict[date, int]] = {"Provider cost": costs, "Margin": margins}
-    return charts.stacked(series, earlier[-1], next_month(this_month) - DAY, "month")
-
-
 @blueprint.get("/")
 @for_staff()
 def home() -> str:
@@ -68,7 +55,7 @@ def home() -> str:
             this_month=months.get(month),
             last_month=months.get(previous_month(month)),
             month=month,
-            chart=_revenue_chart(months, month) if months else None,
+            chart=charts.of_revenue(months, month) if months else None,
             steps=None if months else first_steps.progress(tx),
             base_url=absolute(""),
             position=revenue.position(tx),
