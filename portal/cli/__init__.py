@@ -10,6 +10,7 @@ from portal.cli import (
     books,
     database,
     doctor,
+    erase,
     imports,
     owner_credit,
     pins,
@@ -39,6 +40,7 @@ def main() -> None:
 
 
 for module in (
+    erase,
     secret_key,
     access,
     books,
