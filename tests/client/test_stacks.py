@@ -14,13 +14,14 @@ from tests.client.stacks import call, in_thread
 from tests.harness import eventually, free_port
 from turnledger_client import InsufficientBalance, NoTenant, Unavailable
 
-QUICK = [stacks.LangChain, stacks.Google]
+QUICK = [stacks.LangChain]
 SLOW = [
     stacks.LangChainAnthropic,
     stacks.LangChainGemini,
     stacks.PydanticAi,
     stacks.PydanticAiAnthropic,
     stacks.Agents,
+    stacks.Google,
     stacks.LiteLlm,
     stacks.LiteLlmAnthropic,
     stacks.LiteLlmGemini,
