@@ -233,7 +233,7 @@ def month_end(site: Any) -> None:
     def read(client: Any, path: str) -> float:
         return timed(lambda: client.get(f"{path}?month={month}").raise_for_status())
 
-    ways = {
+    ways: dict[str, Callable[[], float]] = {
         "Page": partial(read, browser, "/staff/month-end"),
         "CSV": partial(read, browser, "/staff/finance/month-end.csv"),
         "API": partial(read, site.api, "/v1/reports/month-end"),

@@ -157,7 +157,9 @@ def _trickling_webhook(site: Any, noisy: Any) -> Iterator[None]:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.settimeout(1)
         with site.staff() as tx:
-            endpoint = endpoints.add(tx, f"http://127.0.0.1:{listener.getsockname()[1]}/")
+            endpoint = endpoints.add(
+                tx, site.runtime.vault, f"http://127.0.0.1:{listener.getsockname()[1]}/"
+            )
             for _ in range(100):
                 outbox.queue(tx, "webhook", endpoint.id, "wallet.empty", "{}", noisy.key)
         with _repeating(trickle):

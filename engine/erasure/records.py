@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
-from sqlalchemy import delete, true, update
+from sqlalchemy import delete, update
 
 from engine.core.database import Tx
 from engine.core.models.corrections import Correction
@@ -47,8 +47,7 @@ def erase_guard(erasure: Erasure) -> None:
     held = Hold.end_user == user if user else Hold.end_user.is_not(None)
     rewrite(Hold, (Hold.tenant_key == key) & held, rename_hold, debits_use_it=True)
     rewrite(UnpaidTurn, UnpaidTurn.tenant_key == key, partial(_unpaid, erasure), debits_use_it=True)
-    named = Budget.end_user.not_in((WHOLE_TENANT, EACH_USER))
-    named &= Budget.end_user == user if user else true()
+    named = Budget.end_user == user if user else Budget.end_user.not_in((WHOLE_TENANT, EACH_USER))
     rewrite(Budget, (Budget.tenant_key == key) & named, rename_budget)
     over_budget = (Refusal.tenant_key == key) & (Refusal.code == "budget_exceeded")
     rewrite(Refusal, over_budget, reword, debits_use_it=True)
@@ -90,7 +89,8 @@ def erase_alerts(erasure: Erasure, names: Sequence[str]) -> None:
         crossing = erasure.without(alert.crossing, *names)
         if user and data["user"] != user:
             crossing = crossing.removesuffix(user) + str(data["user"])
-        if crossing != alert.crossing and tx.get(Alert, (alert.tenant_key, alert.kind, crossing)):
+        twin = tx.get(Alert, (alert.tenant_key, alert.kind, crossing))
+        if twin not in (None, alert):
             tx.delete(alert)
         else:
             alert.crossing, alert.data, alert.message = crossing, data, message

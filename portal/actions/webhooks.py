@@ -38,6 +38,6 @@ def send_test(actor: Actor, endpoint_id: str) -> None:
 def resend(actor: Actor, number: int) -> None:
     with actor.within(None) as tx:
         message = outbox.send_again(tx, number)
-        actor.record(
-            tx, "delivery queued again", detail=f"{message.subject} ({message.message_id})"
-        )
+        # An email's subject names a tenant, which this record would keep through an erasure.
+        what = message.subject if message.channel == "webhook" else "An email"
+        actor.record(tx, "delivery queued again", detail=f"{what} ({message.message_id})")
