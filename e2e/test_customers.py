@@ -50,7 +50,7 @@ def test_a_customer_tops_up_and_follows_a_turn_both_ways(portal, visit, script):
         for path in (f"usage/{receipt['usage_id']}", f"ledger/{receipt['ledger_entry_id']}")
     )
     follow(page, "Overview")
-    shows(page, "$24.9931435")
+    expect(page.get_by_title("Exactly $24.9931435").first).to_have_text("$24.99")
     follow(page, "Ledger")
     follow(page, "chat-1")
     expect(page).to_have_url(usage)
@@ -59,7 +59,7 @@ def test_a_customer_tops_up_and_follows_a_turn_both_ways(portal, visit, script):
     expect(page).to_have_url(entry)
     follow(page, "chat-1")
     follow(page, "← Usage")
-    page.get_by_role("table").get_by_role("link", name="Ledger").click()
+    follow(page, receipt["ledger_entry_id"])
     expect(page).to_have_url(entry)
 
     other = portal.tenant("1")
@@ -120,13 +120,13 @@ def test_auto_top_up_refills_the_wallet(portal, visit):
     for label, value in [("When below", "5"), ("Add", "20"), ("Monthly cap", "100")]:
         page.get_by_label(label, exact=True).fill(value)
     press(page, "Turn on")
-    shows(page, "Visa ending 4242 is charged $20.00")
+    shows(page, "Visa ending 4242 is charged in steps of $20.00")
 
     portal.api.post("/v1/turns", turn(tenant, "5"))
 
     eventually(lambda: portal.balance(tenant) == usd("23.1435"))
     page.reload()
-    shows(page, "Automatic.")
+    expect(page.get_by_role("table")).to_contain_text("Auto top-up")
     press(page, "Turn off")
     shows(page, "Auto top-up is off")
 
@@ -138,23 +138,25 @@ def test_where_the_money_went_from_the_chart_to_an_export_and_a_statement(portal
     )
     page = visit("viewer", tenant)
     expect(page.locator("dl div", has_text="Days left")).to_contain_text("9")
-    page.get_by_text("Show as a table").click()
-    expect(page.get_by_role("group", name="Daily spend", exact=True)).to_contain_text("$9.5991")
-    page.locator(".chart a").click()
+    today = page.locator(".chart a").last
+    today.hover()
+    expect(today.locator(".tip")).to_be_visible()
+    expect(today).to_contain_text("$9.60")
+    today.click()
     shows(page, "2 events")
 
-    page.get_by_label("Model", exact=True).select_option("penny")
-    page.get_by_label("End user").fill("ann ")
+    page.get_by_label("Model or meter").select_option("penny")
+    page.get_by_label("End user", exact=True).fill("ann ")
     press(page, "Apply")
     expect(page).to_have_url(re.compile("model=penny.*user=ann"))
-    expect(page.locator("#total")).to_have_text("$1.3713")
+    expect(page.locator("#total")).to_have_text("$1.37")
     with page.expect_download() as download:
         follow(page, "Export CSV")
     assert len(Path(download.value.path()).read_text().splitlines()) == 2
 
     follow(page, "Overview")
     follow(page, "bob")
-    expect(page.locator("#total")).to_have_text("$8.2278")
+    expect(page.locator("#total")).to_have_text("$8.23")
     follow(page, "Statements")
     page.get_by_role("table").get_by_role("link").first.click()
     shows(page, "$90.4009")

@@ -46,8 +46,9 @@ def test_an_operator_sets_up_a_tenant_and_reads_the_finances(portal, visit):
     press(page, "Create tenant")
     shows(page, "postpaid · America/New_York · no email")
     press(page, "Suspend")
+    press(page, "Yes, suspend")
     shows(page, "New holds are refused")
-    follow(page, "Tenants")
+    follow(page, "Home")
     shows(page, "no email address for invoices")
 
     follow(page, "Prices")
@@ -71,10 +72,11 @@ def test_an_operator_sets_up_a_tenant_and_reads_the_finances(portal, visit):
     )
     assert api.post("/v1/events", event(tenant, 4, event_type=name)).json()["charge"] == "1.00"
     page.get_by_role("row").filter(has_text=name).get_by_role("button", name="Revoke").click()
-    shows(page, "The key is revoked")
+    press(page, "Yes, revoke")
+    shows(page, "is revoked")
 
     follow(page, "Finance")
-    expect(page.locator("#by-tenant tr", has_text=name)).to_contain_text("$92.825")
+    expect(page.locator("#by-tenant tr", has_text=name)).to_contain_text("$92.83")
     with page.expect_download() as download:
         page.locator("#by-tenant").get_by_role("link", name="Export").click()
     assert f"{name},2,0,343.825,250.00,92.825" in Path(download.value.path()).read_text()
