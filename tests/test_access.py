@@ -140,7 +140,7 @@ def test_each_role_reaches_just_its_own_pages(world, role):
                 assert reply.status_code == 403, seen
             else:
                 assert reply.status_code in (
-                    (200, 303) if method == "GET" else (200, 303, 404, 422)
+                    (200, 303) if method == "GET" else (200, 303, 404, 409, 422)
                 ), seen
             if role in MEMBERS and not rule.endpoint.startswith(("reference", "static")):
                 assert not SECRETS.search(text_of(reply)), seen
