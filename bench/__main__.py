@@ -10,12 +10,13 @@ from pathlib import Path
 import click
 import psycopg
 
-from bench import commands, ingest, integrations, large
+from bench import commands, ingest, integrations, large, neighbours
 from bench.setting import Setting
 from portal.local.cluster import Cluster
 
 PARTS = {
     "ingest": ingest.run,
+    "neighbours": neighbours.run,
     "commands": commands.run,
     "integrations": integrations.run,
     "large": large.run,

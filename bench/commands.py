@@ -14,6 +14,7 @@ from openai import OpenAI
 
 from bench.setting import Setting, heading, make_tenants, percentile, row, timed
 from engine.core.periods import DAY, month_of, previous_month, utcnow
+from engine.tenants.tenants import get as get_tenant
 from examples.mock_provider import MockProvider
 from tests.harness import TURNLEDGER, Server, clean_environment, event, eventually, turn
 from turnledger_client import Turnledger
@@ -34,6 +35,18 @@ def measured(site: Any, *arguments: object) -> tuple[float, int]:
     if process.returncode:
         raise RuntimeError(f"{command} failed")
     return time.perf_counter() - started, peak >> 20
+
+
+def beside_debits(site: Any, tenant: Any, *arguments: object) -> tuple[str, str]:
+    """How long a command takes, and how long the slowest of a tenant's debits takes meanwhile."""
+    with ThreadPoolExecutor(1) as pool:
+        running, waits = pool.submit(measured, site, *arguments), [0.0]
+        while not running.done():
+            waits.append(
+                timed(lambda: site.api.post("/v1/events", event(tenant)).raise_for_status())
+            )
+            time.sleep(0.01)
+    return f"{running.result()[0]:.1f} s", f"at most {max(waits) * 1000:.0f} ms"
 
 
 def _start_up(setting: Setting) -> None:
@@ -112,15 +125,10 @@ def _import_and_close(site: Any) -> None:
             f"{count / took:,.0f} a second, {megabytes} MB",
         )
 
-    with ThreadPoolExecutor(1) as pool:
-        closing = pool.submit(
-            measured, site, "close", "--period", f"{last:%Y-%m}", "--tenant", big.id
-        )
-        waits = []
-        while not closing.done():
-            waits.append(timed(lambda: site.api.post("/v1/events", event(big)).raise_for_status()))
-    longest = f"its own ingest waited at most {max(waits) * 1000:.0f} ms"
-    row("`close` of a tenant with a million events", f"{closing.result()[0]:.1f} s", longest)
+    took, longest = beside_debits(
+        site, big, "close", "--period", f"{last:%Y-%m}", "--tenant", big.id
+    )
+    row("`close` of a tenant with a million events", took, f"its own ingest waited {longest}")
 
     when = utcnow().replace(year=last.year, month=last.month, day=15)
     small = make_tenants(site, "p", 10_000, postpaid=True)
@@ -135,20 +143,22 @@ def _move_in_and_correct(site: Any, tenants: int = 1000, rows_each: int = 1000) 
     """Both wait mostly for the stand-in, which answers one call at a time."""
     names, file = [f"moved-{n}" for n in range(tenants)], site.folder / "customers.csv"
     file.write_text("id,name,balance\n" + "".join(f"{name},{name},100\n" for name in names))
-    took, megabytes = measured(site, "move-in", file, "--apply")
-    row(f"`move-in` of {tenants:,} tenants", f"{took:.1f} s", f"{megabytes} MB")
+    took, longest = beside_debits(site, site.tenant(postpaid=True), "move-in", file, "--apply")
+    row(f"`move-in` of {tenants:,} tenants", took, f"debits waited {longest}")
 
     page = {"event_type": "page", "units": 1}
     for name in names:
         site.billing.debit(page | {"tenant": name, "event_id": str(n)} for n in range(rows_each))
     days = "--from", (utcnow() - DAY).date(), "--to", (utcnow() + DAY).date()
     order = "--name", "doubled", "--reason", "Counted twice", "--reduce", "50", *days
-    took, megabytes = measured(site, "correct", *order, "--apply")
+    with site.staff() as tx:
+        first = get_tenant(tx, names[0])
+    took, longest = beside_debits(site, first, "correct", *order, "--apply")
     [(corrected,)] = site.sql("SELECT count(*) FROM corrected_rows")
     row(
         f"`correct` of {corrected:,} rows of {tenants:,} tenants",
-        f"{took:.1f} s",
-        f"{megabytes} MB",
+        took,
+        f"debits waited {longest}",
     )
 
 

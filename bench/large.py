@@ -14,7 +14,7 @@ import psycopg
 from sqlalchemy import select
 
 from bench import history, load
-from bench.commands import measured
+from bench.commands import beside_debits, measured
 from bench.history import BIG
 from bench.setting import (
     Setting,
@@ -78,7 +78,7 @@ def _paths(site: Any) -> Iterator[str]:
         ),
         *("ledger", f"ledger?{span}", "ledger?kind=topup", "ledger?model=gpt-4o", "topup"),
         *(f"topups/{topup.id}", "statements", f"statements/{month}", f"statements/{month}.pdf"),
-        *("limits", "team"),
+        *("limits", "team", "prices"),
     ]:
         yield f"/t/{BIG}/{path}"
     for path in ["", "usage", "invoices", f"invoices/{ids.invoice(postpaid.key, last)}"]:
@@ -242,6 +242,17 @@ def month_end(site: Any) -> None:
         row(name, f"{seconds * 1000:.0f}")
 
 
+def correction(site: Any) -> None:
+    with site.staff() as tx:
+        tenant, today = tenants.get(tx, BIG), utcnow().date()
+    which = "--tenant", BIG, "--model", "gpt-4o", "--from", today - 7 * DAY, "--to", today - DAY
+    order = "--name", "doubled", "--reason", "Counted twice", "--reduce", "50", "--apply"
+    times = beside_debits(site, tenant, "correct", *which, *order)
+    [(rows,)] = site.sql("SELECT count(*) FROM corrected_rows")
+    heading("Correction", "Rows", "Time", "Its debits waited")
+    row("A week of one model, for the largest tenant", f"{rows:,}", *times)
+
+
 def erasure(site: Any, seconds: int) -> None:
     """It goes last, since it changes the large tenant. That tenant is debited all the while."""
     with site.staff() as tx:
@@ -282,4 +293,5 @@ def run(setting: Setting) -> None:
         with setting.site() as empty:
             make_tenants(empty, "w", history.PREPAID, postpaid=False)
             compare_ingest(site, empty, setting.seconds)
+        correction(site)
         erasure(site, setting.seconds)

@@ -17,7 +17,12 @@ from tests.harness import CITUS_URL, eventually, hold, kill_postgres, turn, usd
 REPLY_BEFORE_COMMIT = """
 from engine.core.plain_sql import PlainSql
 
-wait_for = PlainSql.commit
+start, wait_for = PlainSql.__init__, PlainSql.commit
+
+def start_after_the_late_answer(self, connection, distributed):
+    while connection.pgconn.get_result():
+        pass
+    start(self, connection, distributed)
 
 def commit(self):
     if self.connection.info.user.endswith("ingest"):
@@ -26,7 +31,7 @@ def commit(self):
     else:
         wait_for(self)
 
-PlainSql.commit = commit
+PlainSql.__init__, PlainSql.commit = start_after_the_late_answer, commit
 """
 
 
