@@ -220,13 +220,10 @@ class Database:
         # After a restart every pooled connection is dead; each failure here discards one.
         for attempts_left in range(self._size, -1, -1):
             connection = self._engine.connect()
-            tx = Tx(connection, bool(self._distributed))
-            plain = tx.plain
-            self._in_use[plain] = time.monotonic()
             try:
-                _open(plain, begin, self._settings | settings, queued)
+                tx = Tx(connection, bool(self._distributed))
+                self._open_watched(tx.plain, begin, settings, queued)
             except psycopg.Error:
-                del self._in_use[plain]
                 connection.invalidate()
                 connection.close()
                 if not attempts_left:
@@ -234,6 +231,16 @@ class Database:
             else:
                 return connection, tx
         raise AssertionError("unreachable")
+
+    def _open_watched(
+        self, plain: PlainSql, begin: str, settings: dict[str, str], queued: bool
+    ) -> None:
+        self._in_use[plain] = time.monotonic()
+        try:
+            _open(plain, begin, self._settings | settings, queued)
+        except BaseException:
+            del self._in_use[plain]
+            raise
 
 
 def _open(plain: PlainSql, begin: str, settings: dict[str, str], queued: bool) -> None:

@@ -14,7 +14,7 @@ from datetime import date, datetime, timedelta
 from itertools import pairwise
 from typing import Any
 
-import requests
+import httpx2
 
 from engine import upkeep
 from engine.core.models.guard import Budget
@@ -192,12 +192,10 @@ def _top_up(runtime: Runtime, tenant: Tenant, number: int, amount: int) -> Topup
         purchases.Purchase(amount * UNIT, promotion_code=code, idempotency_key=f"demo-{number}"),
         lambda topup_id: f"{runtime.settings.listen_url}/checkout/{topup_id}/return",
     )
-    with requests.Session() as buyer:
-        buyer.trust_env = False
-        card = {"card_number": "4242424242424242"}
-        buyer.post(
-            topup.checkout_url or "", card, allow_redirects=False, timeout=30
-        ).raise_for_status()
+    card = {"card_number": "4242424242424242"}
+    paid = httpx2.post(topup.checkout_url or "", data=card, timeout=30, trust_env=False)
+    if paid.is_error:
+        paid.raise_for_status()
     return settlement.settle(runtime.stripe_account, topup.id) or topup
 
 

@@ -17,6 +17,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from multiprocessing import resource_tracker
 from typing import Any
 
 import httpx2
@@ -67,6 +68,7 @@ def serve(
     stop, failed = threading.Event(), threading.Event()
     try:
         _check(runtime, address)
+        _keep_interrupts_from_children()
         if runtime.deployment.sandbox:
             runtime.start_stand_in(f"{listen_url}/webhooks/stripe")
         runtime.stripe_settings().check(runtime.deployment)
@@ -88,6 +90,22 @@ def serve(
         runtime.close()
     if failed.is_set():
         raise Misconfigured("could not finish starting; the log above says why")
+
+
+def _keep_interrupts_from_children() -> None:
+    """Ctrl+C reaches every process of the terminal, and one that is still starting would print a
+    traceback. Children inherit this thread's mask, so only `serve` hears it, and stops them."""
+
+    def pass_on() -> None:
+        while signal.sigwait({signal.SIGINT}):
+            signal.pthread_kill(main_thread, signal.SIGTERM)
+
+    main_thread = threading.get_ident()
+    # This helper of `multiprocessing` would lift the mask if it were started later.
+    resource_tracker.ensure_running()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    threading.Thread(target=pass_on, daemon=True).start()
 
 
 def _run_web(
