@@ -125,10 +125,10 @@ def _import_and_close(site: Any) -> None:
             f"{count / took:,.0f} a second, {megabytes} MB",
         )
 
-    took, longest = beside_debits(
+    lasted, longest = beside_debits(
         site, big, "close", "--period", f"{last:%Y-%m}", "--tenant", big.id
     )
-    row("`close` of a tenant with a million events", took, f"its own ingest waited {longest}")
+    row("`close` of a tenant with a million events", lasted, f"its own ingest waited {longest}")
 
     when = utcnow().replace(year=last.year, month=last.month, day=15)
     small = make_tenants(site, "p", 10_000, postpaid=True)

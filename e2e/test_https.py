@@ -41,13 +41,14 @@ def test_the_session_cookie_is_secure_and_forms_work_over_https(chromium, new_si
     stripe = {"stripe_key": "sk_test_x", "stripe_webhook_secret": "whsec_x"}
     site = new_site(public_url=url, payments="stripe-test", **stripe).serve("--no-worker")
     proxy.target = site.server.port
+    owner = site.user("owner", tenant := site.tenant())
     with chromium.new_context(base_url=url, ignore_https_errors=True) as context:
         page = context.new_page()
         page.goto("/login")
-        page.get_by_label("Email").fill(site.user("support"))
+        page.get_by_label("Email").fill(owner)
         page.get_by_label("Password").fill(PASSWORD)
         page.get_by_role("button", name="Sign in").click()
-        page.wait_for_url(f"{url}/staff/")
+        page.wait_for_url(f"{url}/t/{tenant.id}/")
 
         assert [(c["name"], c["secure"], c["httpOnly"]) for c in context.cookies()] == [
             ("__Host-turnledger", True, True)

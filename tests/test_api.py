@@ -14,7 +14,7 @@ from engine.core.periods import utcnow
 from engine.errors import Problem
 from engine.metering.requests import Turn, parse_event, parse_hold, parse_turn
 from engine.money import Currency, format_amount, parse_amount
-from portal.web import form_values
+from portal import form_values
 from tests.harness import TURNLEDGER, Api, event, eventually, hold, race, run_cli, turn, unique, usd
 
 

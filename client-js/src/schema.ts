@@ -347,6 +347,324 @@ export interface components {
             data: components["schemas"]["Budget"][];
             next: string | null;
         };
+        /**
+         * MonthEnd
+         * @description `total` covers every page. Once `ended` is true, the figures never change.
+         */
+        MonthEnd: {
+            month: string;
+            ended: boolean;
+            total: components["schemas"]["MonthEndTotal"];
+            data: components["schemas"]["MonthEndRow"][];
+            next: string | null;
+        };
+        /** MonthEndTotal */
+        MonthEndTotal: {
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            opening: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            paid: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            promotional: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            moved_in: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            corrections: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            usage: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            reversals: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            closing: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            closing_paid: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            closing_promotional: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            closing_overdrawn: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            opening_unbilled: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            postpaid_usage: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            postpaid_corrections: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            invoiced: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            unbilled: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            opening_receivable: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            invoice_tax_and_revisions: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            collected: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            credited: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            written_off: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            receivable: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            receivable_to_30_days: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            receivable_31_to_60_days: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            receivable_61_to_90_days: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            receivable_over_90_days: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            topup_tax: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            plan_fees: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            stripe_took: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            stripe_returned: string;
+        };
+        /** MonthEndRow */
+        MonthEndRow: {
+            tenant: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            opening: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            paid: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            promotional: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            moved_in: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            corrections: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            usage: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            reversals: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            closing: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            closing_paid: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            closing_promotional: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            closing_overdrawn: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            opening_unbilled: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            postpaid_usage: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            postpaid_corrections: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            invoiced: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            unbilled: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            opening_receivable: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            invoice_tax_and_revisions: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            collected: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            credited: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            written_off: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            receivable: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            receivable_to_30_days: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            receivable_31_to_60_days: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            receivable_61_to_90_days: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            receivable_over_90_days: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            topup_tax: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            plan_fees: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            stripe_took: string;
+            /**
+             * @description A decimal string in whole currency units.
+             * @example 12.50
+             */
+            stripe_returned: string;
+        };
         /** Wallet */
         Wallet: {
             /**

@@ -9,8 +9,8 @@ from zoneinfo import ZoneInfo
 from dateutil.parser import parserinfo
 
 from engine.errors import Invalid
+from portal import form_values
 from portal.importer.options import BadRow, Unclear, Unsettled, quote
-from portal.web import form_values
 
 _ORDERS = ("dmy", "mdy", "ymd")
 _MAX_CHARACTERS = 80

@@ -130,8 +130,8 @@ def _fill(runtime: Runtime, password: str) -> str:
             users.set_password(tx, user, password_hash)
             for name in memberships or [""]:
                 users.grant(tx, user, role, made[name].key if name else None)
-        for period, user, cap in [("day", "*", 5), ("month", "", 150)]:
-            budgets.put(tx, Budget(made["acme"].key, "owner", period, user, cap * UNIT))
+        for period, end_user, cap in [("day", "*", 5), ("month", "", 150)]:
+            budgets.put(tx, Budget(made["acme"].key, "owner", period, end_user, cap * UNIT))
         secret = keys.create(tx, "Demo", ["ingest", "manage"], None)
     _subscribe(runtime, made["acme"])
     _correct(runtime, made["acme"], now)

@@ -15,7 +15,7 @@ from engine.core.models.tenants import Tenant
 from engine.core.paging import Window
 from engine.errors import Invalid, NotFound, Problem
 from engine.tenants import tenants
-from portal.accounts import audit_log, sessions
+from portal.accounts import sessions
 from portal.accounts.sessions import Visitor
 from portal.actions.actor import Actor
 from portal.api import problems
@@ -66,10 +66,6 @@ def actor() -> Actor:
     return Actor(runtime(), g.visitor.actor, request.remote_addr)
 
 
-def record(tx: Tx, action: str, detail: str = "", tenant: int | None = None) -> None:
-    audit_log.record(tx, g.visitor.actor, action, tenant, detail, request.remote_addr)
-
-
 @dataclass(frozen=True, slots=True)
 class Access:
     """A visitor's standing with one tenant. `role` is owner, viewer, support or operator."""
@@ -96,9 +92,6 @@ class Access:
         database, key = runtime().reports, self.key
         return lambda: database.transaction(tenant=key, read_only=True)
 
-    def record(self, tx: Tx, action: str, detail: str = "") -> None:
-        record(tx, action, detail, self.key)
-
 
 def for_tenant(*roles: str) -> Callable[[View], View]:
     """Passes the view an `Access` in place of the path's tenant. No roles means any."""
@@ -113,7 +106,7 @@ def for_tenant(*roles: str) -> Callable[[View], View]:
                 if role is None:
                     raise tenants.no_such_tenant()
                 if who.staff_role and request.method == "GET":
-                    record(tx, "tenant viewed", request.full_path.rstrip("?"), found.key)
+                    actor().record(tx, "tenant viewed", found, request.full_path.rstrip("?"))
             g.access = Access(found, role)
             if roles and role not in roles:
                 raise Forbidden(f"this needs the role {' or '.join(roles)}")

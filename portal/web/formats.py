@@ -21,7 +21,7 @@ from engine.errors import Unavailable
 from engine.money import UNIT, Currency, Nanos, format_amount, plain
 from portal.accounts import branding
 from portal.context import runtime
-from portal.web.form_values import typed_amount
+from portal.form_values import typed_amount
 
 
 @dataclass(frozen=True, slots=True)

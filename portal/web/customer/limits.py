@@ -10,9 +10,10 @@ from engine.errors import Invalid
 from engine.metering import budget_standing, budgets
 from engine.money import Nanos
 from engine.tenants import alerts, wallets
+from portal import form_values
 from portal.actions import limits
 from portal.context import runtime
-from portal.web import form_values, forms
+from portal.web import forms
 from portal.web.access import Access, actor, field, for_tenant, form_of
 from portal.web.listing import numbered, numbered_from
 

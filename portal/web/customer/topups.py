@@ -15,9 +15,10 @@ from engine.payments import auto_topup, purchases, topups
 from engine.payments.purchases import Purchase
 from engine.reporting import corrections, ledger
 from engine.stripe_api import customers
+from portal import form_values
 from portal.actions import payments
 from portal.context import absolute, back_to, runtime
-from portal.web import form_values, forms
+from portal.web import forms
 from portal.web.access import Access, actor, field, for_tenant, form_of, go, see, window
 
 blueprint = Blueprint("topups", __name__, url_prefix="/t/<tenant>")

@@ -12,8 +12,8 @@ from engine.invoicing import invoices
 from engine.reporting import model_names, summary
 from engine.reporting.filters import NO_USER, Claim, Filter
 from engine.reporting.model_names import ModelNames
+from portal import form_values
 from portal.context import price_book
-from portal.web import form_values
 from portal.web.access import Access, asked
 
 NAMES = (

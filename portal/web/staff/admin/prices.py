@@ -10,9 +10,9 @@ from engine.metering import uncharged
 from engine.pricing import listing
 from engine.pricing.listing import Listed, PriceState
 from engine.usage.counts import LABELS
+from portal import form_values
 from portal.actions import prices as actions
 from portal.context import price_book, runtime
-from portal.web import form_values
 from portal.web.access import across_tenants, actor, asked, field, for_staff, form_of
 from portal.web.formats import day
 from portal.web.listing import numbered_from
