@@ -4,8 +4,9 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
+from tests.callers import PASSWORD
 from tests.furnished import MARKUP
-from tests.harness import PASSWORD, Site
+from tests.harness import Site
 
 
 @pytest.fixture(scope="module")

@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
+from tests.callers import PASSWORD
 from tests.furnished import furnish
-from tests.harness import CARD, PASSWORD, eventually, turn, unique, usd
+from tests.harness import CARD, eventually, turn, unique, usd
 
 
 def follow(page, name):

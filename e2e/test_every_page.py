@@ -13,8 +13,8 @@ from axe_playwright_python.sync_playwright import Axe
 from e2e.crawling import KNOWN_FORMS, crawl
 from portal.accounts import links
 from portal.app import create_app
+from tests.callers import PASSWORD
 from tests.furnished import furnish, money, with_planted_edit
-from tests.harness import PASSWORD
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ from selectors import EVENT_READ, DefaultSelector
 
 import pytest
 
-from tests.harness import PASSWORD
+from tests.callers import PASSWORD
 
 
 @pytest.fixture

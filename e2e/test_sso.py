@@ -9,7 +9,8 @@ from playwright.sync_api import expect
 
 from engine.errors import Misconfigured
 from portal import settings
-from tests.harness import PASSWORD, Site, unique
+from tests.callers import PASSWORD
+from tests.harness import Site, unique
 from tests.oidc import Provider
 
 

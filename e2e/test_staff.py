@@ -6,7 +6,8 @@ import pyotp
 from playwright.sync_api import expect
 
 from e2e.test_customers import follow, press, shows
-from tests.harness import PASSWORD, Api, event, hold, turn, unique
+from tests.callers import PASSWORD, Api
+from tests.harness import event, hold, turn, unique
 
 
 def fill(page, values):

@@ -11,8 +11,9 @@ import requests
 from e2e.crawling import KNOWN_FORMS, READ_PAGE, crawl
 from portal.accounts import links
 from portal.app import create_app
+from tests.callers import PASSWORD
 from tests.furnished import furnish
-from tests.harness import PASSWORD, unique
+from tests.harness import unique
 
 # What a form adds to these is the one thing that it did. Stripe's own objects follow a top-up.
 COUNTED = (

@@ -6,8 +6,9 @@ import pytest
 
 from portal.api import ingest
 from portal.app import create_app
+from tests.callers import Api, Browser
 from tests.furnished import COST, MARKUP, furnish, money, with_planted_edit
-from tests.harness import Api, Browser, Site
+from tests.harness import Site
 
 MEMBERS, STAFF = {"owner", "viewer"}, {"support", "operator"}
 SIGNED_IN = MEMBERS | STAFF

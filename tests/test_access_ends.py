@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from tests.harness import PASSWORD, Api, Browser, unique
+from tests.callers import PASSWORD, Api, Browser
+from tests.harness import unique
 from tests.test_accounts import mailed_link, signed_in
 
 

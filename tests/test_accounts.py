@@ -7,7 +7,8 @@ import time
 import pyotp
 from PIL import Image
 
-from tests.harness import PASSWORD, Api, Browser, turn, unique
+from tests.callers import PASSWORD, Api, Browser
+from tests.harness import turn, unique
 
 
 def mailed_link(site, address):

@@ -15,7 +15,8 @@ from engine.errors import Problem
 from engine.metering.requests import Turn, parse_event, parse_hold, parse_turn
 from engine.money import Currency, format_amount, parse_amount
 from portal import form_values
-from tests.harness import TURNLEDGER, Api, event, eventually, hold, race, run_cli, turn, unique, usd
+from tests.callers import Api
+from tests.harness import TURNLEDGER, event, eventually, hold, race, run_cli, turn, unique, usd
 
 
 @pytest.fixture(scope="module")

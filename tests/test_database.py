@@ -189,12 +189,14 @@ def test_even_the_owner_cannot_rewrite_by_a_slip(site, table):
 def test_the_portal_role_sees_one_tenant_or_all_or_nothing(site, names):
     other = site.tenant("1")
     tables = site.sql(
-        """SELECT table_name, (SELECT relrowsecurity FROM pg_class WHERE relname = table_name)
+        """SELECT table_name, (SELECT relrowsecurity FROM pg_class WHERE relname = table_name),
+                  has_any_column_privilege(current_database() || '_portal', quote_ident(table_name), 'SELECT')
            FROM information_schema.columns WHERE table_schema = 'public' AND column_name = 'tenant'"""
     )
-    assert len(tables) > 20
-    for table, sealed in tables:
-        assert sealed, table
+    assert [table for table, sealed, _ in tables if not sealed] == []
+    readable = [table for table, _, granted in tables if granted]
+    assert len(readable) > 20
+    for table in readable:
 
         def seen(table=table, **scope):
             with site.runtime.portal.transaction(**scope) as tx:

@@ -17,7 +17,8 @@ from engine.invoicing import collection
 from engine.outcomes import Billed, Duplicate
 from engine.tenants import tenants
 from portal.notifications import fan_out
-from tests.harness import PASSWORD, event, hold, turn
+from tests.callers import PASSWORD
+from tests.harness import event, hold, turn
 from tests.postpaid.helpers import LAST, close, during
 
 # Every column that can hold text is in one of these two lists. For a new one, either make `erase`

@@ -2,7 +2,8 @@
 
 import re
 
-from tests.harness import PASSWORD, Browser, race
+from tests.callers import PASSWORD, Browser
+from tests.harness import race
 from tests.pages import opened
 
 

@@ -13,7 +13,8 @@ from engine.invoicing import collection
 from engine.month_end import positions, report
 from engine.payments import settlement
 from engine.tenants import tenants
-from tests.harness import Api, event, turn, unique, usd
+from tests.callers import Api
+from tests.harness import event, turn, unique, usd
 from tests.pages import rows_of, table, words
 from tests.postpaid.helpers import close, during, postpaid, standing
 

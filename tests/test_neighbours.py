@@ -21,7 +21,8 @@ from portal.app import create_app
 from portal.server import bodies, wsgi
 from portal.server.key_checks import KeyChecks
 from portal.web import downloads
-from tests.harness import Api, eventually, race, turn
+from tests.callers import Api
+from tests.harness import eventually, race, turn
 
 MIB = 1024 * 1024
 

@@ -20,11 +20,10 @@ from engine.core.plain_sql import PlainSql
 from engine.errors import Misconfigured
 from engine.reporting import export, ledger
 from portal.local.cluster import Cluster
+from tests.callers import Api, Browser
 from tests.furnished import furnish
 from tests.harness import (
     CARD,
-    Api,
-    Browser,
     Server,
     clean_environment,
     eventually,

@@ -6,7 +6,8 @@ import pytest
 
 from engine.core.periods import DAY, utcnow
 from engine.pricing import changes
-from tests.harness import Api, event, turn, unique, usd
+from tests.callers import Api
+from tests.harness import event, turn, unique, usd
 from tests.pages import link, table, words
 
 

@@ -19,17 +19,8 @@ from engine.metering.requests import Report
 from engine.pricing.book import PriceBook
 from portal.local import postgres_binaries
 from portal.local.cluster import Cluster
-from tests.harness import (
-    CITUS_URL,
-    Api,
-    Server,
-    eventually,
-    free_port,
-    hold,
-    kill_postgres,
-    turn,
-    usd,
-)
+from tests.callers import Api
+from tests.harness import CITUS_URL, Server, eventually, free_port, hold, kill_postgres, turn, usd
 
 PGBOUNCER = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
 own_server = pytest.mark.skipif(bool(CITUS_URL), reason="needs a server of its own")

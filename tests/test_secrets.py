@@ -11,7 +11,8 @@ from engine.errors import Misconfigured
 from portal import settings
 from portal.accounts.vault import Vault, deployment_secret
 from portal.runtime import Runtime
-from tests.harness import PASSWORD, clean_environment, new_database, run_cli, turn
+from tests.callers import PASSWORD
+from tests.harness import clean_environment, new_database, run_cli, turn
 
 NEW_KEY = "a-new-key-" * 4
 

@@ -16,7 +16,8 @@ from engine.admin.owner import as_owner
 from engine.core.periods import utcnow
 from engine.errors import Misconfigured
 from engine.outcomes import Billed
-from tests.harness import Api, Site, eventually, new_database, turn, usd
+from tests.callers import Api
+from tests.harness import Site, eventually, new_database, turn, usd
 from turnledger_client import Turnledger
 
 RELEASED = Path(__file__).with_name("released") / "8bc7250"

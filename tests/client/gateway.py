@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from tests.harness import Api
+from tests.callers import Api
 
 
 class _Handler(BaseHTTPRequestHandler):
