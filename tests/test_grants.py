@@ -168,3 +168,8 @@ def test_a_role_holds_just_these_grants(site, role):
     [(name,)] = site.sql("SELECT current_user", role=role)
     held = {line for (line,) in site.sql(HELD, {"role": name})}
     assert held == {" ".join(line.split()) for line in ALLOWED[role].split(";") if line.strip()}
+
+
+def test_no_rule_rests_on_a_restrictive_policy(site):
+    """Citus would copy it to the shards as a permissive one, which refuses nothing."""
+    assert site.sql("SELECT policyname FROM pg_policies WHERE permissive <> 'PERMISSIVE'") == []

@@ -3,6 +3,7 @@
 import psycopg
 import pytest
 
+from engine.core.periods import DAY, utcnow
 from engine.errors import Conflict
 from engine.payments import auto_topup
 from engine.tenants import tenants
@@ -122,7 +123,7 @@ def test_a_charge_that_stripe_held_up_is_decided_again(shop, down, change):
     elif change == "off":
         payments.turn_off_auto_topup(Actor(shop.runtime, "test"), tenant)
     elif change == "month":
-        shop.sql("UPDATE topups SET created_at = created_at - interval '40 days' WHERE automatic")
+        shop.sql("UPDATE topups SET created_at = %s WHERE automatic", [utcnow() - 40 * DAY])
     else:
         shop.top_up(tenant, str(by_hand[0] // 100), save_card=change == "card")
 

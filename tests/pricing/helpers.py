@@ -17,7 +17,8 @@ def report(site, tenant, provider, model, **fields):
 
 def priced(book, provider, model, counts, at, tier=None):
     sent = Report("t", "e", model, at, None, None, None, provider, counts, tier)
-    return charges.price(*book, sent, None, at)
+    tx, edition = book
+    return charges.price(tx, edition, edition.cards["default"], sent, None, at)
 
 
 def lines_of(site, tenant, receipt):
