@@ -17,8 +17,7 @@ def report(site, tenant, provider, model, **fields):
 
 def priced(book, provider, model, counts, at, tier=None):
     sent = Report("t", "e", model, at, None, None, None, provider, counts, tier)
-    tx, edition = book
-    return charges.price(tx, edition, edition.cards["default"], sent, None, at)
+    return charges.price(*book, book[1].cards["default"], sent, None, at)
 
 
 def lines_of(site, tenant, receipt):

@@ -140,7 +140,8 @@ def test_no_counts_within_a_holds_bounds_cost_more_than_the_hold(book):
         request = HoldRequest(
             "t", "e", entry.provider, entry.model, max_input, max_output, ttl, tier
         )
-        held = charges.worst_case(*book, request, now, now + timedelta(seconds=ttl))
+        card = book[1].cards["default"]
+        held = charges.worst_case(*book, card, request, now, now + timedelta(seconds=ttl))
         for _ in range(6):
             counts = Counts(parts={})
             for kinds, bound in [
