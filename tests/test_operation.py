@@ -290,6 +290,7 @@ def test_a_backup_restores_whole_into_a_new_home(new_site, tmp_path):
         for (table,) in site.sql("SELECT tablename FROM pg_tables WHERE schemaname = 'public'"):
             rows = f"SELECT t::text FROM {table} t ORDER BY 1"
             assert restored.execute(rows).fetchall() == site.sql(rows), table
+        assert restored.execute("SELECT FROM pg_trigger WHERE tgenabled <> 'O'").fetchall() == []
     assert [run_cli(environment, command).returncode for command in ("verify", "reconcile")] == [
         0,
         0,

@@ -130,6 +130,8 @@ def load(
             tx.plain.run("SET CONSTRAINTS ALL IMMEDIATE")
             for table, names in _tables(tx).items():
                 statement = f"COPY {table} ({names}) FROM STDIN".encode()
+                # A trigger may look in a table that is filled later. Checks and keys stay on.
+                tx.plain.run(f"ALTER TABLE {table} DISABLE TRIGGER USER")
                 with (
                     archive.open(table) as member,
                     tx.plain.connection.cursor().copy(statement) as copy,
@@ -137,6 +139,7 @@ def load(
                     while block := member.read(_BLOCK_BYTES):
                         copy.write(block)
                         progress(len(block))
+                tx.plain.run(f"ALTER TABLE {table} ENABLE TRIGGER USER")
             for table, column, sequence in tx.plain.tuples(
                 """SELECT d.refobjid::regclass::text, a.attname, d.objid::regclass::text
                    FROM pg_depend d JOIN pg_class s ON s.oid = d.objid AND s.relkind = 'S'
