@@ -124,9 +124,8 @@ def test_the_page_states_the_real_minimum_and_pages_a_long_list(site, operator):
     second = operator.get(link(first, "Next →"))
 
     assert len({row[0] for page in (first, second) for row in table(page, "Prices in")}) == 30
-    assert "Only a turn that is estimated, or that cost nothing, is raised to $0.001" in words(
-        first
-    )
+    assert "or that cost nothing, is raised to the card's minimum" in words(first)
+    assert "$0.001" in table(first, "Rate cards")[0]
 
 
 def test_the_lists_need_a_manage_key_that_is_tied_to_no_tenant(site):
