@@ -276,6 +276,8 @@ def test_a_backup_restores_whole_into_a_new_home(new_site, tmp_path):
     file, home = tmp_path / "books.zip", tmp_path / "restored"
     environment = clean_environment(TURNLEDGER_HOME=str(home))
 
+    # The stand-in would go on delivering webhooks, and the two databases are compared below.
+    site.server.stop()
     assert site.cli("backup", file).returncode == 0
     assert file.stat().st_mode & 0o077 == 0
     (tmp_path / "cut.zip").write_bytes(file.read_bytes()[:-200])
