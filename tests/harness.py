@@ -358,7 +358,9 @@ class Site:
         ran = CliRunner().invoke(
             main, list(map(str, args)), stdin, self.environment, catch_exceptions=False
         )
-        return subprocess.CompletedProcess(args, ran.exit_code, ran.stdout, ran.stderr)
+        # Whether a command reports its progress depends on how busy the machine is.
+        errors = re.sub(r"(?m)^[A-Z][\w ]*: [\d,]+( \(\d+%\))?\n", "", ran.stderr)
+        return subprocess.CompletedProcess(args, ran.exit_code, ran.stdout, errors)
 
     def new_key(self, *scopes, tenant=None):
         with self.staff() as tx:
