@@ -19,6 +19,7 @@ EXAMPLES: dict[str, dict[str, Any]] = {
     "POST /v1/holds": _CALL | {"max_input_tokens": 2000, "max_output_tokens": 500},
     "POST /v1/holds/release": {"tenant": "acme", "event_id": "chat-42:8"},
     "POST /v1/tenants": {"id": "globex", "name": "Globex", "timezone": "Europe/Paris"},
+    "GET /v1/reports/month-end": {"month": "2025-12"},
     "PATCH /v1/tenants/{tenant}": {"email": "billing@acme.example"},
     "POST /v1/prices": {
         "provider": "own",
