@@ -1,5 +1,6 @@
 """The API reference, drawn on the server from the OpenAPI description."""
 
+import re
 from typing import Any
 
 from flask import Blueprint, render_template
@@ -27,6 +28,7 @@ def page() -> str:
         spec=openapi.document(),
         base_url=absolute(""),
         examples=guide.EXAMPLES,
+        example_path=lambda path: re.sub(r"\{\w+\}", "ID", path.replace("{tenant}", "acme")),
         providers=providers,
         errors=[(status, code, guide.ERRORS[code]) for code, status in problems.STATUSES.items()],
     )
