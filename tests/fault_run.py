@@ -61,13 +61,15 @@ class CommitCutter:
             client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             server.connect(f"{host}/.s.PGSQL.{port}" if host[0] == "/" else (host, port))
             threading.Thread(target=self._answer, args=(server, client), daemon=True).start()
-            while data := client.recv(1 << 20):
-                if b"COMMIT\0" in data and self._random.random() < self.chance:
-                    self.cuts[when := self._random.choice(["before", "after"])] += 1
-                    client.shutdown(socket.SHUT_RDWR)
-                    server.sendall(data if when == "after" else b"")
-                    break
-                server.sendall(data)
+            # A killed client may reset the connection, and the server must hear of that too.
+            with suppress(OSError):
+                while data := client.recv(1 << 20):
+                    if b"COMMIT\0" in data and self._random.random() < self.chance:
+                        self.cuts[when := self._random.choice(["before", "after"])] += 1
+                        client.shutdown(socket.SHUT_RDWR)
+                        server.sendall(data if when == "after" else b"")
+                        break
+                    server.sendall(data)
             server.shutdown(socket.SHUT_WR)
 
     @staticmethod
@@ -145,7 +147,7 @@ class FaultRun:
         chance = random.Random(2)
         while self.kills.total() < self._kills or len(self.receipts) < self._turns:
             assert time.monotonic() < self._deadline, "the run did not finish in time"
-            assert not self.errors
+            assert not self.errors, self.errors
             progress = len(self.receipts) + self._turns // (self._kills + 1)
             eventually(lambda progress=progress: len(self.receipts) >= progress or self.errors, 180)
             time.sleep(chance.random() / 4)

@@ -125,9 +125,14 @@ class Database:
         options: dict[str, Any] = _CONNECTION_DEFAULTS | conninfo_to_dict(self.url)
         connection = psycopg.connect(autocommit=True, prepare_threshold=_NEVER, **options)
         connection.adapters.register_loader("numeric", _NumericLoader)
-        [(backend, commit_mode, self._distributed)] = connection.execute(
+        # A backend that waits for the rest of a pipeline is not "idle in transaction", so if this
+        # host vanishes, only the server's own keepalives free the wallets that it has locked.
+        [(backend, commit_mode, self._distributed, *_)] = connection.execute(
             """SELECT pg_backend_pid(), current_setting('synchronous_commit'),
-                      coalesce(current_setting('turnledger.distributed', true) = 'on', false)"""
+                      coalesce(current_setting('turnledger.distributed', true) = 'on', false),
+                      set_config('tcp_keepalives_idle', '20', false),
+                      set_config('tcp_keepalives_interval', '5', false),
+                      set_config('tcp_keepalives_count', '4', false)"""
         )
         if backend != connection.info.backend_pid or self._distributed:
             # Behind a pooler the next transaction may get a backend without our plans, and
