@@ -132,7 +132,9 @@ def of_month(tx: Tx, month: date, now: datetime) -> Report:
     if month > (present := month_of(now.date())):
         raise Invalid(f"month must not be after {present:%Y-%m}, the present one in UTC", "month")
     ended, edge = month < present, positions.end_of(month)
-    start = positions.at_end_of(tx, previous_month(month))
+    # Nothing is posted before the first tenant is made, and no such month is ever stored.
+    begun = month > first_month(tx)
+    start = positions.at_end_of(tx, previous_month(month)) if begun else positions.Position({}, {})
     end = positions.at_end_of(tx, month) if ended else positions.now(tx)
     day, nothing = edge.date() - DAY if ended else now.date(), Totals()
     every = select(Tenant.key, Tenant.id, Tenant.created_at < edge).order_by(Tenant.id)
