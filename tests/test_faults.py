@@ -19,10 +19,10 @@ from engine.core.plain_sql import PlainSql
 
 start, wait_for = PlainSql.__init__, PlainSql.commit
 
-def start_after_the_late_answer(self, connection, distributed):
-    while connection.pgconn.get_result():
+def start_after_the_late_answer(self, pipeline, distributed):
+    while pipeline.connection.pgconn.get_result():
         pass
-    start(self, connection, distributed)
+    start(self, pipeline, distributed)
 
 def commit(self):
     if self.connection.info.user.endswith("ingest"):

@@ -15,9 +15,11 @@ import msgspec
 import psycopg
 from psycopg.adapt import Buffer, Loader
 from psycopg.conninfo import conninfo_to_dict
-from sqlalchemy import Connection, Engine, create_engine, exc
+from sqlalchemy import Connection, Engine, create_engine, event, exc
 from sqlalchemy.orm import Session
+from sqlalchemy.pool import ConnectionPoolEntry
 
+from engine.core.pipeline import Pipeline
 from engine.core.plain_sql import BEGIN, PlainSql, as_json
 from engine.errors import Unavailable
 
@@ -48,9 +50,6 @@ _BY_KEY = {
     "enable_mergejoin": "off",
     "plan_cache_mode": "force_generic_plan",
 }
-# A statement is prepared only on request. A plan made without its parameters cannot use a
-# partial index, and suits few tenants when one has a million times the rows of another.
-_NEVER = 2**62
 _STORAGE_ERRORS = (psycopg.errors.DiskFull.sqlstate, psycopg.errors.IoError.sqlstate)
 
 
@@ -86,7 +85,7 @@ class Tx(Session):
             connection, expire_on_commit=False, execution_options={"populate_existing": True}
         )
         driver = cast(psycopg.Connection[Any], connection.connection.driver_connection)
-        self._plain = PlainSql(driver, distributed)
+        self._plain = PlainSql(connection.info.get(Pipeline) or Pipeline(driver), distributed)
 
     @property
     def plain(self) -> PlainSql:
@@ -111,7 +110,6 @@ class Database:
         self._in_use: dict[PlainSql, float] = {}
         # SQLAlchemy leaves BEGIN and COMMIT to `transaction`, which sends the settings along.
         self._engine = new_engine(
-            creator=self._connect,
             isolation_level="AUTOCOMMIT",
             skip_autocommit_rollback=True,
             pool_size=size,
@@ -120,10 +118,13 @@ class Database:
             pool_reset_on_return=None,
             pool_use_lifo=True,
         )
+        event.listen(self._engine, "do_connect", self._connect)
 
-    def _connect(self) -> psycopg.Connection[Any]:
+    def _connect(self, _: object, pooled: ConnectionPoolEntry, *__: object) -> Any:
         options: dict[str, Any] = _CONNECTION_DEFAULTS | conninfo_to_dict(self.url)
-        connection = psycopg.connect(autocommit=True, prepare_threshold=_NEVER, **options)
+        # Only `hot` statements are prepared. A plan made without its parameters cannot use a
+        # partial index, and suits few tenants when one has a million times the rows of another.
+        connection = psycopg.connect(autocommit=True, prepare_threshold=None, **options)
         connection.adapters.register_loader("numeric", _NumericLoader)
         # A backend that waits for the rest of a pipeline is not "idle in transaction", so if this
         # host vanishes, only the server's own keepalives free the wallets that it has locked.
@@ -134,10 +135,10 @@ class Database:
                       set_config('tcp_keepalives_interval', '5', false),
                       set_config('tcp_keepalives_count', '4', false)"""
         )
-        if backend != connection.info.backend_pid or self._distributed:
-            # Behind a pooler the next transaction may get a backend without our plans, and
-            # Citus routes by the values of parameters.
-            connection.prepare_threshold = None
+        # Behind a pooler the next transaction may get a backend without our plans, and Citus
+        # routes by the values of parameters.
+        keeps_plans = backend == connection.info.backend_pid and not self._distributed
+        pooled.info[Pipeline] = Pipeline(connection, prepare=keeps_plans)
         if commit_mode == "off":
             self._settings = _SETTINGS | {"synchronous_commit": "on"}
         return connection
@@ -208,13 +209,11 @@ class Database:
                 try:
                     plain.roll_back()
                 except psycopg.Error:
-                    plain.in_doubt = True
+                    connection.invalidate()
                 raise
             finally:
                 del self._in_use[plain]
                 tx.close()
-                if plain.in_doubt:
-                    connection.invalidate()
                 connection.close()
         except (psycopg.OperationalError, exc.OperationalError, exc.TimeoutError) as error:
             if getattr(getattr(error, "orig", error), "sqlstate", None) in _STORAGE_ERRORS:

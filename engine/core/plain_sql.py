@@ -1,15 +1,15 @@
 """Plain SQL, for where the statement is the design: the debit, the guard, rollups, exports,
 audits and the schema owner's commands. Everything else queries the models through SQLAlchemy."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from functools import cache
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar
 
 import msgspec
 import psycopg
 from psycopg import pq
 
-Params: TypeAlias = Sequence[Any] | Mapping[str, Any] | None
+from engine.core.pipeline import Params, Pipeline
 
 BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED"
 
@@ -38,10 +38,10 @@ def as_array(numbers: Iterable[int]) -> str:
 class Queued:
     """A statement that waits to be sent with others. Asking for its rows sends them all."""
 
-    __slots__ = ("_plain", "fetched", "params", "sql")
+    __slots__ = ("_plain", "fetched", "statement")
 
     def __init__(self, plain: "PlainSql", sql: str, params: Params) -> None:
-        self._plain, self.sql, self.params = plain, sql, params
+        self._plain, self.statement = plain, (sql, params)
         self.fetched: list[Any] = []
 
     @property
@@ -56,31 +56,28 @@ class PlainSql:
     `distributed` and `route` belong to `engine.core.sharding`.
     """
 
-    __slots__ = ("_cursors", "_queue", "connection", "distributed", "in_doubt", "route")
+    __slots__ = ("_pipeline", "_queue", "connection", "distributed", "route")
 
-    def __init__(self, connection: psycopg.Connection[Any], distributed: bool = False) -> None:
-        self.connection, self.distributed = connection, distributed
+    def __init__(self, pipeline: Pipeline, distributed: bool = False) -> None:
+        self._pipeline, self.connection = pipeline, pipeline.connection
+        self.distributed = distributed
         self.route: int | None = None
-        # After a pipeline fails, which of its statements were prepared is not known.
-        self.in_doubt = False
-        self._cursors = [connection.cursor()]
         self._queue: list[Queued] = []
 
-    def _execute(self, sql: str, params: Params, hot: bool, slot: int = 0) -> psycopg.Cursor[Any]:
-        if slot == len(self._cursors):
-            self._cursors.append(self.connection.cursor())
-        if isinstance(params, dict):
-            params = {"route": self.route, **params}
-        return self._cursors[slot].execute(sql.encode(), params, prepare=hot)
+    def _routed(self, params: Params) -> Params:
+        return {"route": self.route, **params} if isinstance(params, dict) else params
 
-    def run(self, sql: str, params: Params = None, *, hot: bool = False) -> int:
-        """Execute and count the rows. A `hot` statement is prepared once per connection."""
+    def _execute(self, sql: str, params: Params) -> psycopg.Cursor[Any]:
         self.send()
-        return self._execute(sql, params, hot).rowcount
+        return self.connection.execute(sql.encode(), self._routed(params), prepare=False)
+
+    def run(self, sql: str, params: Params = None) -> int:
+        """Execute and count the rows."""
+        return self._execute(sql, params).rowcount
 
     def tuples(self, sql: str, params: Params = None, *, hot: bool = False) -> list[Any]:
-        self.send()
-        return self._execute(sql, params, hot).fetchall()
+        """A `hot` statement is prepared once per connection."""
+        return self.queue(sql, params).rows if hot else self._execute(sql, params).fetchall()
 
     def column(self, sql: str, params: Params = None) -> list[Any]:
         return [row[0] for row in self.tuples(sql, params)]
@@ -92,33 +89,21 @@ class PlainSql:
     def queue(self, sql: str, params: Params = None) -> Queued:
         """A hot statement that goes out with the next read, or with the commit. Statements run in
         order, and each sees what was committed before it began, as if it were sent alone."""
-        self._queue.append(queued := Queued(self, sql, params))
+        self._queue.append(queued := Queued(self, sql, self._routed(params)))
         if self.distributed:
             self.send()
         return queued
 
     def send(self) -> None:
         """Run what is queued, in one round trip."""
-        if not (queue := self._queue):
-            return
-        self._queue = []
-        if len(queue) == 1:
-            cursors = [self._execute(queue[0].sql, queue[0].params, True)]
-        else:
-            self.in_doubt = True
-            with self.connection.pipeline():
-                cursors = [
-                    self._execute(q.sql, q.params, q.sql != "COMMIT", n)
-                    for n, q in enumerate(queue)
-                ]
-            self.in_doubt = False
-        for queued, cursor in zip(queue, cursors, strict=True):
-            if cursor.pgresult is not None and cursor.pgresult.ntuples:
-                queued.fetched = cursor.fetchall()
+        if queue := self._queue:
+            self._queue = []
+            found = self._pipeline.run([queued.statement for queued in queue])
+            for queued, rows in zip(queue, found, strict=True):
+                queued.fetched = rows
 
     def command(self, sql: str) -> None:
-        """Transaction control. It goes past psycopg, which drops every prepared statement
-        when it sees a rollback."""
+        """Transaction control, which may be several statements."""
         self.send()
         result = self.connection.pgconn.exec_(sql.encode())
         if result.status != pq.ExecStatus.COMMAND_OK:
@@ -127,17 +112,13 @@ class PlainSql:
             raise psycopg.errors.error_from_result(result)
 
     def commit(self) -> None:
-        status = self.connection.pgconn.transaction_status
-        if status == pq.TransactionStatus.INTRANS or (self._queue and self._queue[0].sql == BEGIN):
-            # If a statement before it fails, PostgreSQL skips the COMMIT and reports the failure.
-            if self._queue:
-                self.queue("COMMIT")
-                self.send()
-            else:
-                self.command("COMMIT")
-        else:
+        begun = self.connection.pgconn.transaction_status == pq.TransactionStatus.INTRANS
+        if not begun and not (self._queue and self._queue[0].statement[0] == BEGIN):
             # PostgreSQL answers the COMMIT of a failed transaction with a quiet rollback.
             raise psycopg.OperationalError("the transaction ended before its commit")
+        # If a statement before it fails, PostgreSQL skips the COMMIT and reports the failure.
+        self.queue("COMMIT")
+        self.send()
 
     def roll_back(self) -> None:
         self._queue = []

@@ -90,7 +90,7 @@ def worst_case(
     tier = hold.service_tier or tiers.STANDARD
     for rates in set(prices.rates_within(now, end, tier, hold.max_input_tokens)):
         exact = cost.of_bounds(rates, hold.max_input_tokens, hold.max_output_tokens)
-        if rates.usd:
+        if rates.usd and book.per_usd(now):
             exact *= max(Fraction(book.per_usd(at) or 1) for at in (now, *changes))
         most = max(most, card.markup_of(book.version_of(rates)).on(cost.to_nanos(exact)))
     return _storable(max(most, card.minimum), "max_output_tokens")

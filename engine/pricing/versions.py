@@ -100,12 +100,16 @@ class ModelPrices:
         return self._first
 
     @cached_property
-    def _constant(self) -> Version | None:
-        """Most models have one price, whatever the time and the size of the prompt."""
-        only, *others = self._everything()
-        if others or not isinstance(only, Version):
-            return None
-        return only if all(len(rates) == 1 for rates in only.by_tier.values()) else None
+    def _changes(self) -> tuple[set[datetime], set[timedelta]]:
+        """When the rates may change: at these moments, and at these times of each UTC day."""
+        dated = list(self._everything())
+        versions = [each for each in dated if isinstance(each, Version)]
+        terms = [r.terms for v in versions for rates in v.by_tier.values() for r in rates]
+        moments = {each.effective_from for each in dated}
+        moments |= {_midnight(t.starts_on) for t in terms if t.starts_on}
+        minutes = {m for t in terms for m in (t.from_minute, t.to_minute) if m is not None}
+        minutes |= {0 for t in terms if t.weekdays_only}
+        return moments, {timedelta(minutes=minute) for minute in minutes}
 
     def _everything(self) -> Iterator[Version | SameAs]:
         for history in self._histories:
@@ -118,18 +122,13 @@ class ModelPrices:
         self, start: datetime, end: datetime, tier: str, max_input: int
     ) -> Iterator[Rates]:
         """All the rates that could apply to a turn of up to this size in this span."""
-        if self._constant is not None:
-            yield self._constant.on_tier(tier)[0]
-            return
-        dated = list(self._everything())
-        terms = [r.terms for v in dated if isinstance(v, Version) for r in v.on_tier(tier)]
-        moments = {start, *(each.effective_from for each in dated)}
-        minutes = {0, *(m for t in terms for m in (t.from_minute, t.to_minute) if m is not None)}
-        for day in {start.date(), end.date()}:
-            midnight = datetime(day.year, day.month, day.day, tzinfo=UTC)
-            moments.update(midnight + timedelta(minutes=minute) for minute in minutes)
-        sizes = {0, *(t.above_tokens + 1 for t in terms if t.above_tokens < max_input)}
-        for at in moments:
-            if start <= at <= end:
-                version = self.version(at)
-                yield from (version.rates(at.astimezone(UTC), tier, size) for size in sizes)
+        dated, daily = self._changes
+        changes = [*dated, *(_midnight(at.date()) + time for time in daily for at in (start, end))]
+        for at in (start, *(at for at in changes if start < at <= end)):
+            version, in_utc = self.version(at), at.astimezone(UTC)
+            for above in {0, *(rates.terms.above_tokens for rates in version.on_tier(tier))}:
+                yield version.rates(in_utc, tier, above + 1 if above < max_input else 0)
+
+
+def _midnight(day: date) -> datetime:
+    return datetime(day.year, day.month, day.day, tzinfo=UTC)

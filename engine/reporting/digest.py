@@ -82,9 +82,8 @@ def seal(tx: Tx, tenants: list[int]) -> None:
         start = seal_before(tx, tenant, last_seq)
         end = min(last_seq // BLOCK * BLOCK, start.seq + MAX_SEALS_PER_RUN * BLOCK)
         for each in chain(tx, tenant, start, end):
-            tx.plain.run(
+            tx.plain.queue(
                 """INSERT INTO ledger_seals (tenant, seq, entry_id, digest)
                    VALUES (%s::int, %s::bigint, %s::bigint, %s) ON CONFLICT DO NOTHING""",
                 [tenant, each.seq, each.entry_id, each.digest],
-                hot=True,
             )
