@@ -23,7 +23,7 @@ from portal.api import openapi, problems, schemas
 from portal.api.operations import api
 from portal.context import runtime
 from portal.runtime import Runtime
-from portal.web import access, downloads, formats, forms, pages, resubmission, stripe
+from portal.web import access, formats, forms, pages, resubmission, stripe
 
 # A wheel carries the templates and static files inside the package; a checkout, beside it.
 _PACKAGE = Path(__file__).parent
@@ -58,7 +58,6 @@ def create_app(rt: Runtime) -> Flask:
 
     app.before_request(_begin)
     app.after_request(_finish)
-    downloads.install(app)
     csrf = CSRFProtect(app)
     resubmission.install(app)
     access.login_manager.init_app(app)

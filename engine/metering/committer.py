@@ -12,9 +12,10 @@ MAX_WAITING = 20_000
 MAX_WAITING_PER_TENANT = 5_000
 MAX_GROUP = 1_000
 PATIENCE_SECONDS = 4.0
-# The fewest items that each thread will take. The second lets Python prepare one large group
-# while PostgreSQL writes another; small groups are cheaper in one commit.
-_THREADS_TAKE_FROM = (1, 64)
+# A second commit starts beside the first once the two have this many items between them. Python
+# then prepares one group while PostgreSQL writes another, and a single turn does not wait for
+# someone's batch. Fewer items than this are cheaper in one commit.
+_TWO_COMMITS_FROM = 64
 
 _FULL = Refused("unavailable", "too much is waiting to be committed; sending again is safe")
 _TIMED_OUT = Refused("unavailable", "the wallet is busy; sending again is safe")
@@ -50,13 +51,12 @@ class Committer:
         self._queues: dict[str, list[_Entry]] = {}
         self._in_hand: set[str] = set()
         self._retry_at: dict[str, float] = {}
-        self._queued = 0
+        self._queued = self._committing = 0
         self._closing = False
         self._lock = threading.Lock()
-        self._wakers = {least: threading.Condition(self._lock) for least in _THREADS_TAKE_FROM}
+        self._work = threading.Condition(self._lock)
         self._threads = [
-            threading.Thread(target=self._run, args=(least,), name="committer", daemon=True)
-            for least in _THREADS_TAKE_FROM
+            threading.Thread(target=self._run, name="committer", daemon=True) for _ in range(2)
         ]
         for thread in self._threads:
             thread.start()
@@ -78,7 +78,8 @@ class Committer:
                     self._queues.setdefault(item.tenant, []).append((item, submission, index))
             accepted = submission.left
             self._queued += accepted
-            self._wake()
+            if self._worth_a_commit(self._queued):
+                self._work.notify()
         if not accepted:
             self._on_done([submission])
 
@@ -86,37 +87,36 @@ class Committer:
         """Finish what is waiting, then stop."""
         with self._lock:
             self._closing = True
-            self._wake()
+            self._work.notify_all()
         for thread in self._threads:
             thread.join(2 * PATIENCE_SECONDS)
 
-    def _wake(self) -> None:
-        for least, waker in self._wakers.items():
-            if self._queued >= least or self._closing:
-                waker.notify()
+    def _worth_a_commit(self, items: int) -> bool:
+        return items > 0 and (not self._committing or self._committing + items >= _TWO_COMMITS_FROM)
 
-    def _run(self, least: int) -> None:
-        while group := self._take(least):
+    def _run(self) -> None:
+        while group := self._take():
             outcomes = self._apply([entry[0] for entry in group], wait=False)
             with self._lock:
                 done = self._settle(group, outcomes)
-                self._wake()
             if done:
                 self._on_done(done)
 
-    def _take(self, least: int) -> list[_Entry]:
+    def _take(self) -> list[_Entry]:
         with self._lock:
-            while not self._closing or (least == 1 and (self._queues or self._in_hand)):
+            while self._queues or not self._closing:
                 now = time.monotonic()
                 self._retry_at = {t: at for t, at in self._retry_at.items() if at > now}
                 ready = [
                     t for t in self._queues if t not in self._retry_at and t not in self._in_hand
                 ]
-                if sum(len(self._queues[tenant]) for tenant in ready) >= least:
-                    return self._group(ready)
-                self._wakers[least].wait(
-                    min(self._retry_at.values()) - now if self._retry_at else None
-                )
+                if self._worth_a_commit(sum(len(self._queues[tenant]) for tenant in ready)):
+                    group = self._group(ready)
+                    if self._worth_a_commit(self._queued):
+                        self._work.notify()
+                    return group
+                self._work.wait(min(self._retry_at.values()) - now if self._retry_at else None)
+            self._work.notify()
         return []
 
     def _group(self, ready: list[str]) -> list[_Entry]:
@@ -131,11 +131,13 @@ class Committer:
             if len(queue) >= room:
                 break
         self._queued -= len(group)
+        self._committing += len(group)
         return group
 
     def _settle(self, group: list[_Entry], outcomes: list[Outcome | Locked]) -> list[Submission]:
         """Record the outcomes, requeue what met a lock, and return the submissions that are now whole."""
         now = time.monotonic()
+        self._committing -= len(group)
         done: list[Submission] = []
         again: dict[str, list[_Entry]] = {}
         for entry, outcome in zip(group, outcomes, strict=True):

@@ -38,6 +38,8 @@ from portal.api import problems, schemas
 from portal.runtime import Runtime
 
 _ANSWER_SECONDS = 2 * PATIENCE_SECONDS
+# Other requests get a turn on the event loop after this many items of a batch.
+_PARSED_AT_A_TIME = 100
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,6 +148,8 @@ class Ingest:
         refused: dict[int, Refused] = {}
         items: list[Item] = []
         for index, body in enumerate(bodies):
+            if index and not index % _PARSED_AT_A_TIME:
+                await asyncio.sleep(0)
             try:
                 item = route.parse(body, now)
             except errors.Problem as problem:

@@ -17,7 +17,7 @@ class KeyChecks:
         self._cache, self._database = cache, database
         self._waiting: set[str] = set()
         self._next_read: asyncio.Task[dict[str, Key]] | None = None
-        self._reading = asyncio.Lock()
+        self._reading, self._refusing = asyncio.Lock(), asyncio.Lock()
 
     async def find(self, secret: str) -> Key | None:
         if (key := self._cache.remembered(secret)) or not secret:
@@ -26,10 +26,15 @@ class KeyChecks:
         self._next_read = self._next_read or asyncio.create_task(self._read())
         try:
             async with asyncio.timeout(_PATIENCE_SECONDS):
-                return (await asyncio.shield(self._next_read)).get(secret)
+                key = (await asyncio.shield(self._next_read)).get(secret)
         except TimeoutError:
             self._database.hang_up_stalled(2 * _PATIENCE_SECONDS)
             raise Unavailable("the key could not be checked in time") from None
+        if key is None:
+            # Wrong keys are answered one at a time, so other requests are served in between.
+            async with self._refusing:
+                await asyncio.sleep(0)
+        return key
 
     async def _read(self) -> dict[str, Key]:
         async with self._reading:

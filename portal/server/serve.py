@@ -1,6 +1,7 @@
 """`serve`: web processes, the background worker and, in a sandbox, the Stripe stand-in."""
 
 import errno
+import fcntl
 import gc
 import ipaddress
 import logging
@@ -10,6 +11,7 @@ import os
 import resource
 import signal
 import socket
+import sys
 import tempfile
 import threading
 import time
@@ -169,10 +171,17 @@ def _check(runtime: Runtime, address: str) -> None:
 def _load_web(settings: Settings) -> Any:
     from portal.server.dispatch import Dispatcher
 
+    # Linux stalls a process with threads each time that its table of open files must grow.
+    most = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] - 1, _CONNECTIONS)
+    with open(os.devnull) as nothing:
+        os.close(fcntl.fcntl(nothing, fcntl.F_DUPFD, most))
     dispatcher = Dispatcher(_start_child(settings))
     # What is loaded by now lives for good; the collector need not walk it under load.
     gc.freeze()
     gc.set_threshold(20_000)
+    # A debit needs the interpreter back a dozen times. By default it waits 5 ms for each, whenever
+    # another thread is rendering a page.
+    sys.setswitchinterval(0.0002)
     return dispatcher
 
 

@@ -8,9 +8,10 @@ import asyncio
 import io
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from typing import Any
 from wsgiref.types import WSGIApplication, WSGIEnvironment
 
@@ -20,6 +21,7 @@ from werkzeug import Response
 from engine.core import waiting
 from engine.errors import Unavailable
 from portal.server import logs
+from portal.server.lanes import Lanes
 
 MAX_WORKING = 12
 MAX_WAITING_ASIDE = 32
@@ -35,15 +37,17 @@ class WsgiThreads:
         self._download_threads = ThreadPoolExecutor(2, "download")
         self._working = threading.Semaphore(MAX_WORKING)
         self._aside = threading.Semaphore(MAX_WAITING_ASIDE)
-        self._queued = 0
+        self._lanes, self._queued = Lanes(), 0
 
     async def answer(self, environ: WSGIEnvironment, protocol: Any, request_id: str) -> None:
         if self._queued >= MAX_QUEUED:
             raise Unavailable("too many requests are waiting")
         self._queued += 1
         try:
-            run = asyncio.get_running_loop().run_in_executor
-            response, body = await run(self._threads, self._call, environ, request_id)
+            async with self._lanes.place(environ) as leave_lane:
+                response, body = await asyncio.get_running_loop().run_in_executor(
+                    self._threads, self._call, environ, request_id, leave_lane
+                )
         finally:
             self._queued -= 1
         headers = [*response.headers.items(), ("x-request-id", request_id)]
@@ -53,10 +57,12 @@ class WsgiThreads:
         with closing(response):
             await self._stream(response, protocol.writer(response.status_code, headers))
 
-    def _call(self, environ: WSGIEnvironment, request_id: str) -> tuple[Response, bytes | None]:
+    def _call(
+        self, environ: WSGIEnvironment, request_id: str, leave_lane: Callable[[], object]
+    ) -> tuple[Response, bytes | None]:
         """The response and its body, or no body if it is a download of unknown length."""
         logs.request_id.set(request_id)
-        waiting.hook.set(self._step_aside)
+        waiting.hook.set(partial(self._step_aside, leave_lane))
         with self._working:
             response = Response.from_app(self._app, environ)
             if "content-length" not in response.headers and environ["REQUEST_METHOD"] != "HEAD":
@@ -65,10 +71,11 @@ class WsgiThreads:
                 return response, response.get_data()
 
     @contextmanager
-    def _step_aside(self) -> Iterator[None]:
+    def _step_aside(self, leave_lane: Callable[[], object]) -> Iterator[None]:
         """While one request waits for Stripe, another may work in its place."""
         if not self._aside.acquire(blocking=False):
             raise Unavailable("too many requests are waiting for Stripe")
+        leave_lane()
         self._working.release()
         try:
             yield

@@ -2,33 +2,44 @@
 
 import threading
 from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import wraps
 
-from flask import Flask, Response, current_app, make_response, request
+from flask import Response
 
 from portal.accounts.throttle import Throttled
+from portal.web.access import Access
 
 MAX_PER_TENANT = 4
 MAX_PER_PROCESS = 16
 
+_running: Counter[int] = Counter()
+_lock = threading.Lock()
 
-def install(app: Flask) -> None:
-    running: Counter[str | None] = Counter()
-    lock = threading.Lock()
 
-    def finish(tenant: str | None) -> None:
-        with lock:
-            running[tenant] -= 1
+def capped(view: Callable[[Access], Response]) -> Callable[[Access], Response]:
+    """For a view that streams its file. One too many is refused before it does any work."""
 
-    @app.after_request
-    def admit(response: Response) -> Response:
-        if not response.is_streamed or response.content_length is not None:
-            return response
-        tenant = (request.view_args or {}).get("tenant")
-        with lock:
-            if running[tenant] < MAX_PER_TENANT and running.total() < MAX_PER_PROCESS:
-                running[tenant] += 1
-                response.call_on_close(lambda: finish(tenant))
-                return response
-        response.close()
-        busy = Throttled("too many downloads are in progress; try again when one has finished")
-        return make_response(current_app.handle_user_exception(busy))
+    @wraps(view)
+    def admitted(access: Access) -> Response:
+        with ExitStack() as download:
+            _admit(access.key)
+            download.callback(_finish, access.key)
+            response = view(access)
+            response.call_on_close(download.pop_all().close)
+        return response
+
+    return admitted
+
+
+def _admit(tenant_key: int) -> None:
+    with _lock:
+        if _running[tenant_key] >= MAX_PER_TENANT or _running.total() >= MAX_PER_PROCESS:
+            raise Throttled("too many downloads are in progress; try again when one has finished")
+        _running[tenant_key] += 1
+
+
+def _finish(tenant_key: int) -> None:
+    with _lock:
+        _running[tenant_key] -= 1

@@ -20,7 +20,7 @@ from engine.reporting.model_names import ModelNames
 from engine.reporting.sums import By
 from engine.tenants import wallets
 from portal.api import problems
-from portal.web import charts
+from portal.web import charts, downloads
 from portal.web.access import Access, asked, for_tenant, understands, window
 from portal.web.customer import usage_filters
 from portal.web.listing import numbered
@@ -105,6 +105,7 @@ def usage_list(access: Access) -> tuple[str, int]:
 
 @blueprint.get("/usage.csv")
 @for_tenant()
+@downloads.capped
 def usage_csv(access: Access) -> Response:
     understands(*usage_filters.NAMES)
     with access.read() as tx:
@@ -192,6 +193,7 @@ def ledger_list(access: Access) -> tuple[str, int]:
 
 @blueprint.get("/ledger.csv")
 @for_tenant()
+@downloads.capped
 def ledger_csv(access: Access) -> Response:
     understands(*usage_filters.NAMES, "kind")
     with access.read() as tx:
