@@ -57,8 +57,10 @@ class _NumericLoader(Loader):
     """Sums of money arrive as `numeric`; a whole one is an int, as the amounts themselves are."""
 
     def load(self, data: Buffer) -> int | Decimal:
-        text = bytes(data).decode()
-        return int(text) if text.lstrip("-").isdigit() else Decimal(text)
+        try:
+            return int(data)
+        except ValueError:
+            return Decimal(bytes(data).decode())
 
 
 def new_engine(**options: Any) -> Engine:

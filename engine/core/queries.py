@@ -1,10 +1,14 @@
 """Small pieces that many SQLAlchemy queries share."""
 
 from collections.abc import Iterable
+from typing import TypeVar
 
-from sqlalchemy import ARRAY, ColumnElement, Integer, SQLColumnExpression, any_, literal
+from sqlalchemy import ARRAY, ColumnElement, any_, literal
+from sqlalchemy.orm import QueryableAttribute
+
+T = TypeVar("T")
 
 
-def among(column: SQLColumnExpression[int], keys: Iterable[int]) -> ColumnElement[bool]:
-    """Like `in_`, for thousands of tenant keys: they travel as one parameter."""
-    return column == any_(literal(list(keys), ARRAY(Integer)))
+def among(column: QueryableAttribute[T], values: Iterable[T]) -> ColumnElement[bool]:
+    """Like `in_`, for thousands of values: they travel as one parameter."""
+    return column == any_(literal(list(values), ARRAY(column.type)))

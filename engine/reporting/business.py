@@ -74,13 +74,16 @@ class Accounts:
         if order == "id":
             return self.of(self._tx.scalars(by_id.offset(offset).limit(limit)).all())
         figures, sign = self._figures(order), -1 if descending else 1
-        every = self._tx.scalars(select(Tenant.key).order_by(Tenant.id))
+        # As one array, since ten thousand rows take longer to load than to find.
+        every = (
+            self._tx.scalar(select(func.array_agg(Tenant.key).aggregate_order_by(Tenant.id))) or ()
+        )
         keys = sorted(every, key=lambda key: sign * figures.get(key, 0))
         return self.of(keys[offset : offset + limit])
 
     def largest(self, limit: int) -> list[Account]:
         """By their spend in this month and the last together, then by their id."""
-        keys = self._revenue.top_tenants(self._months["last_month"], limit)
+        keys = self._revenue.top_tenants(self._months["last_month"], None, 0, limit)
         keys += self._tx.scalars(select(Tenant.key).order_by(Tenant.id).limit(limit))
         return self.of(list(dict.fromkeys(keys))[:limit])
 

@@ -10,6 +10,7 @@ from engine.core.models.books import Usage
 from engine.core.models.corrections import CorrectedRow, Correction
 from engine.core.models.invoices import Invoice
 from engine.core.paging import Page, Window, bad_cursor, keyset, page_of
+from engine.core.queries import among
 from engine.errors import NotFound
 
 
@@ -44,7 +45,7 @@ def of_topups(tx: Tx, tenant_key: int, topup_ids: Iterable[str]) -> dict[str | N
 
 def of_rows(tx: Tx, tenant_key: int, usage_ids: Iterable[int]) -> dict[int, CorrectedRow]:
     theirs = select(CorrectedRow).where(
-        CorrectedRow.tenant_key == tenant_key, CorrectedRow.usage_id.in_(list(usage_ids))
+        CorrectedRow.tenant_key == tenant_key, among(CorrectedRow.usage_id, usage_ids)
     )
     return {link.usage_id: link for link in tx.scalars(theirs)}
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import date
+from typing import Any
 
 from sqlalchemy import ColumnElement, Date, cast, func, select
 
@@ -13,11 +14,14 @@ from engine.core.models.guard import UnpaidTurn
 from engine.core.models.invoices import Collection, Invoice
 from engine.core.models.payments import Payment, Purpose, Topup
 from engine.core.models.tenants import Tenant, Wallet
-from engine.core.plain_sql import as_json
+from engine.core.plain_sql import as_array, as_json
+from engine.core.queries import among
 from engine.money import Nanos
 from engine.pricing.book import Edition
 from engine.reporting import model_names, rollups
 from engine.reporting.filters import FIRST_DAY, LAST_DAY
+
+_FIGURES = "sum(count), sum(estimates), sum(charge), sum(cost), sum(metered)"
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,11 +59,12 @@ class RevenueReader:
 
     def by_month(self) -> list[Revenue]:
         """Newest first."""
-        return self._sums("model", key="to_char(month, 'YYYY-MM')", order="1 DESC")
+        rows = self._sums("model", f"to_char(month, 'YYYY-MM'), {_FIGURES}", order="1 DESC")
+        return [Revenue(*row) for row in rows]
 
     def by_model(self, book: Edition, month: date | None) -> list[Revenue]:
         """Largest first, with all of a model's spellings as one."""
-        spelt = self._sums("model", month, month)
+        spelt = [Revenue(*row) for row in self._sums("model", f"key, {_FIGURES}", month, month)]
         names = model_names.across_tenants(self._tx, book, (row.key for row in spelt))
         return sorted(_renamed(spelt, names.__getitem__), key=lambda row: (-row.charge, row.key))
 
@@ -67,58 +72,59 @@ class RevenueReader:
         self, month: date | None, offset: int = 0, limit: int | None = None
     ) -> list[Revenue]:
         """Largest first, under each tenant's id."""
-        rows = self._sums("tenant", month, month, offset=offset, limit=limit)
-        named = select(Tenant.key, Tenant.id)
-        if limit is not None:
-            named = named.where(Tenant.key.in_([int(row.key) for row in rows]))
-        ids = {str(key): tenant_id for key, tenant_id in self._tx.execute(named)}
-        return _renamed(rows, ids.__getitem__)
+        keys = self.top_tenants(month, month, offset, limit)
+        rows = self._sums("tenant", f"key, {_FIGURES}", month, month, only=keys)
+        figures = {int(key): sums for key, *sums in rows}
+        ids = dict(
+            self._tx.execute(select(Tenant.key, Tenant.id).where(among(Tenant.key, keys))).all()
+        )
+        return [Revenue(ids[key], *figures[key]) for key in keys]
 
-    def top_tenants(self, since: date, limit: int) -> list[int]:
-        """The keys of those that have spent the most from this month on."""
-        return [int(row.key) for row in self._sums("tenant", since, limit=limit)]
+    def top_tenants(
+        self, first: date | None, last: date | None, offset: int, limit: int | None
+    ) -> list[int]:
+        """The keys of those that spent the most in these months."""
+        order = f"sum(charge) DESC, 1 OFFSET {offset:d} LIMIT {'ALL' if limit is None else limit}"
+        return [int(key) for (key,) in self._sums("tenant", "key", first, last, order=order)]
 
     def charges(self, month: date, tenant_keys: Sequence[int] | None = None) -> dict[int, Nanos]:
         """What these tenants, or all of them, spent in a month."""
-        only = None if tenant_keys is None else [str(key) for key in tenant_keys]
-        return {int(row.key): row.charge for row in self._sums("tenant", month, month, only=only)}
+        rows = self._sums("tenant", "key, sum(charge)", month, month, only=tenant_keys)
+        return {int(key): charge for key, charge in rows}
 
     def _sums(
         self,
         grouping: str,
+        columns: str,
         first: date | None = None,
         last: date | None = None,
         *,
-        key: str = "key",
-        order: str = "4 DESC, 1",
-        offset: int = 0,
-        limit: int | None = None,
-        only: list[str] | None = None,
-    ) -> list[Revenue]:
+        order: str = "1",
+        only: Sequence[int] | None = None,
+    ) -> list[Any]:
+        """Grouped by the first of `columns`."""
         corrected = "item" if grouping == "model" else "tenant::text"
-        rows = self._tx.plain.tuples(
-            f"""SELECT {key}, sum(count), sum(estimates), sum(charge), sum(cost), sum(metered)
-                FROM (
+        # Only a single month lets the index go on to the keys.
+        months = "= %(first)s" if first and first == last else "BETWEEN %(first)s AND %(last)s"
+        return self._tx.plain.tuples(
+            f"""SELECT {columns} FROM (
                     SELECT * FROM revenue_rollups UNION ALL
                     SELECT * FROM json_populate_recordset(NULL::revenue_rollups, %(unrolled)s)
                     UNION ALL
                     SELECT %(grouping)s, month, {corrected}, 0, 0, -amount, -cost,
                            CASE WHEN item IN (SELECT event_type FROM meters) THEN -amount ELSE 0 END
                     FROM correction_sums) r
-                WHERE grouping = %(grouping)s AND month BETWEEN %(first)s AND %(last)s
+                WHERE grouping = %(grouping)s AND month {months}
                       {"" if only is None else "AND key = ANY (%(only)s::text[])"}
-                GROUP BY 1 ORDER BY {order} OFFSET %(offset)s LIMIT %(limit)s""",
+                GROUP BY 1 ORDER BY {order}""",
             {
                 "unrolled": self._unrolled,
                 "grouping": grouping,
                 "first": first or FIRST_DAY,
                 "last": last or LAST_DAY,
-                "only": only,
-                "offset": offset,
-                "limit": limit,
+                "only": as_array(only or ()),
             },
         )
-        return [Revenue(*row) for row in rows]
 
 
 def _renamed(rows: list[Revenue], name_of: Callable[[str], str]) -> list[Revenue]:

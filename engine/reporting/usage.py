@@ -12,6 +12,7 @@ from engine.core.database import Tx
 from engine.core.models.books import Usage
 from engine.core.models.tenants import Tenant
 from engine.core.paging import Page, Window, page_of
+from engine.core.queries import among
 from engine.errors import NotFound
 from engine.reporting import summary
 from engine.reporting.filters import Filter, off_index
@@ -66,7 +67,7 @@ def page_within(
 
 
 def by_numbers(tx: Tx, tenant_key: int, numbers: Iterable[int]) -> dict[int, Usage]:
-    found = select(Usage).where(Usage.tenant_key == tenant_key, Usage.id.in_(numbers))
+    found = select(Usage).where(Usage.tenant_key == tenant_key, among(Usage.id, numbers))
     return {row.id: row for row in tx.scalars(found)}
 
 

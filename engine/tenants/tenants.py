@@ -13,6 +13,7 @@ from engine.core.database import Tx
 from engine.core.models.guard import UnpaidTurn
 from engine.core.models.rollups import RollupMark
 from engine.core.models.tenants import Tenant, Wallet
+from engine.core.queries import among
 from engine.errors import Conflict, Invalid, NotFound
 from engine.money import Nanos
 from engine.tenants import wallets
@@ -43,7 +44,7 @@ def by_key(tx: Tx, key: int) -> Tenant:
 
 def by_keys(tx: Tx, keys: Iterable[int]) -> dict[int, Tenant]:
     """In order of name."""
-    wanted = Tenant.key.in_(list(keys))
+    wanted = among(Tenant.key, keys)
     return {t.key: t for t in tx.scalars(select(Tenant).where(wanted).order_by(Tenant.name))}
 
 

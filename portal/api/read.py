@@ -80,6 +80,7 @@ def budget_listing(tx: Tx, tenant: Tenant) -> Listing[schemas.Budget]:
 def _usage_view(
     row: Usage, names: ModelNames, invoice: Invoice | None, corrected: CorrectedRow | None
 ) -> schemas.UsageRow:
+    tokens, item = row.tokens, row.item
     return schemas.UsageRow(
         row.public_id,
         row.event_id,
@@ -92,13 +93,13 @@ def _usage_view(
         invoice.id if invoice else None,
         invoice.closed_at if invoice else None,
         row.provider,
-        row.item if row.tokens else None,
-        schemas.TokenCounts(*row.tokens) if row.tokens else None,
-        None if row.tokens else row.item,
+        item if tokens else None,
+        schemas.TokenCounts(*tokens) if tokens else None,
+        None if tokens else item,
         row.units,
         row.end_user,
         list(row.tags or ()),
-        names[row.item] if row.tokens else None,
+        names[item] if tokens else None,
         format_amount(corrected.amount) if corrected else None,
         corrected.correction_id if corrected else None,
     )

@@ -100,7 +100,8 @@ def _invoices(tx: Tx, now: datetime, say: Say, most: int) -> Iterator[Concern]:
         elif each.sent and each.sent.problem:
             text = f"The invoice for {month} is not sent: {each.sent.problem}"
             yield Concern("Invoice not sent", "warn", text, tenant, *page)
-    postpaid = Tenant.key.in_(select(Wallet.tenant_key).where(Wallet.postpaid))
+    # As a subquery, this lets the search go through tenants in order, and stop when it has enough.
+    postpaid = select(Wallet.postpaid).where(Wallet.tenant_key == Tenant.key).scalar_subquery()
     silent = select(Tenant).where(Tenant.email.is_(None), postpaid)
     for tenant in tx.scalars(silent.order_by(Tenant.id).limit(most)):
         text = "It is postpaid and has no email address for invoices."
