@@ -262,7 +262,8 @@ class FaultRun:
         chance, last = random.Random(3), previous_month(month_of((utcnow() - DAY).date()))
         while not self._stop.wait(1):
             with suppress(Unavailable, requests.RequestException):
-                self.site.pay(self.site.start_topup(chance.choice(self._tenants), "5").checkout_url)
+                buyer = chance.choice(self._tenants[:-2])
+                self.site.pay(self.site.start_topup(buyer, "5").checkout_url)
                 month = chance.choice([last, previous_month(last)])
                 closing.close(
                     self.site.runtime.payments, chance.choice(self._tenants[-2:]), month, utcnow()

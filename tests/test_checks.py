@@ -38,6 +38,27 @@ def test_a_doubled_charge_is_blamed_on_its_row_and_never_copied_into_the_rollups
     assert "and its ledger entry differ" in site.browser("support").get(PAGE).text
 
 
+@pytest.mark.parametrize(
+    "change",
+    ["count = count + 1", "day = day - 1", "value = 'x'", "item = 'x'", "estimated = true"],
+)
+def test_a_rollup_is_rebuilt_even_if_its_charges_add_up(site, change):
+    tenant = site.tenant(postpaid=True)
+    site.billing.debit([turn(tenant, user="ann", tags=["a", "b"]), turn(tenant)])
+    site.roll_up()
+    site.billing.debit([turn(tenant)])
+
+    def suspected():
+        with site.runtime.payments.transaction(snapshot=True) as tx:
+            return tenant.key in {drift.key for drift in reconcile._rollups(tx)}
+
+    assert not suspected()
+    site.tamper(f"UPDATE usage_rollups SET {change} WHERE tenant = {tenant.key} AND facet = 'user'")
+    assert suspected()
+    reconcile._rebuild_usage(site.runtime.payments, tenant.key)
+    assert not suspected()
+
+
 def test_the_worker_verifies_new_rows_from_its_mark_and_old_ones_in_rotation(books):
     (site, tenant, mine), staff = books, books[0].browser("support")
 

@@ -16,9 +16,12 @@ import pytest
 
 from engine.core import waiting
 from engine.errors import Unavailable
+from engine.metering.committer import Committer
+from engine.metering.requests import Release
+from engine.outcomes import Released
 from portal.accounts import keys
 from portal.app import create_app
-from portal.server import bodies, wsgi
+from portal.server import bodies, lanes, wsgi
 from portal.server.key_checks import KeyChecks
 from portal.web import downloads
 from tests.callers import Api
@@ -164,14 +167,18 @@ class Client:
         self.aborted = True
 
 
-def ask(threads, path="/", method="GET", body=b"", headers=(), client=None):
+def ask(*request, **options):
+    return asyncio.run(asking(*request, **options))
+
+
+async def asking(threads, path="/", method="GET", body=b"", headers=(), client=None):
     headers = {"host": "localhost", "content-length": str(len(body)), **dict(headers)}
     place = {"server": "127.0.0.1:80", "client": "127.0.0.1:9", "scheme": "http"}
     scope = SimpleNamespace(
         path=path, method=method, query_string="", http_version="1.1", headers=headers, **place
     )
     client = client or Client()
-    asyncio.run(threads.answer(wsgi.environ_of(scope, body), client, "id"))
+    await threads.answer(wsgi.environ_of(scope, body), client, "id")
     return client
 
 
@@ -210,6 +217,57 @@ def test_requests_that_wait_for_stripe_leave_every_thread_to_the_pages():
             ask(threads, "/pay")
         stripe_answers.set()
     assert {payment.result().status for payment in paying} == {200}
+
+
+def test_one_callers_slow_pages_leave_the_threads_to_others():
+    finish, working = threading.Event(), []
+
+    def app(environ, start):
+        if environ["PATH_INFO"].endswith("/slow"):
+            working.append(1)
+            finish.wait(60)
+        start("200 OK", [("content-length", "0")])
+        return []
+
+    async def run():
+        threads, loud = wsgi.WsgiThreads(app), {"cookie": "loud"}
+        slow = asyncio.gather(
+            *(asking(threads, "/t/a/slow", headers=loud) for _ in range(lanes.MAX_QUEUED))
+        )
+        await asyncio.to_thread(eventually, lambda: len(working) >= lanes.MAX_WORKING)
+        with pytest.raises(Unavailable):
+            await asking(threads, "/t/a/", headers=loud)
+        others = [("/t/a/", {"cookie": "quiet"}), ("/t/b/", loud), ("/login", {})]
+        for path, headers in others:
+            assert (await asking(threads, path, headers=headers)).status == 200
+        assert len(working) == lanes.MAX_WORKING
+        finish.set()
+        assert {reply.status for reply in await slow} == {200}
+
+    try:
+        asyncio.run(run())
+    finally:
+        finish.set()
+
+
+def test_a_single_turn_does_not_wait_for_another_tenants_batch():
+    committing, finish, done = threading.Event(), threading.Event(), []
+
+    def apply(items, wait):
+        if len(items) > 1:
+            committing.set()
+            finish.wait(60)
+        return [Released(False)] * len(items)
+
+    queue = Committer(apply, lambda whole: done.extend(each.context for each in whole))
+    queue.submit([Release("loud", str(n)) for n in range(1000)], "batch")
+    assert committing.wait(60)
+    queue.submit([Release("loud", "behind")], "its own next")
+    queue.submit([Release("quiet", "1")], "single")
+    eventually(lambda: done)
+    finish.set()
+    queue.close()
+    assert (done[0], sorted(done[1:])) == ("single", ["batch", "its own next"])
 
 
 @pytest.mark.filterwarnings("error")

@@ -1,5 +1,6 @@
 """`reconcile`: everything derived from the books against the books, from one snapshot."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
@@ -14,7 +15,6 @@ from engine.core.database import Database, Tx
 from engine.core.models.deployment import Reconciliation
 from engine.core.models.tenants import Tenant
 from engine.core.paging import Page, Window, keyset, page_of
-from engine.core.periods import next_month
 from engine.errors import NotFound, Problem
 from engine.invoicing import closing, invoices
 from engine.money import Nanos, format_amount
@@ -25,6 +25,8 @@ from engine.tenants import alerts
 from engine.tenants.alerts import Raised
 
 BOOKS = "books"
+# The usage rollups, the revenue rollups, wallets and invoices, and last of all Stripe.
+STEPS = 4
 EPOCH, MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
 _ROWS_PER_STATEMENT = 500_000
 _FIGURES = {
@@ -36,14 +38,31 @@ _FIGURES = {
 }
 _USAGE_TOTALS = """
     SELECT tenant, coalesce(sum(charge) FILTER (WHERE entry_id IS NOT NULL), 0),
-           count(accrual_id), count(*) FILTER (WHERE late)
-    FROM usage_events GROUP BY tenant"""
+           count(accrual_id), count(*) FILTER (WHERE late),
+           coalesce(sum(charge) FILTER (
+               WHERE accrual_id IS NOT NULL AND (id <= cutoff AND day < until) IS NOT TRUE), 0)
+    FROM usage_events LEFT JOIN (
+        SELECT DISTINCT ON (tenant) tenant, cutoff, (period + interval '1 month')::date AS until
+        FROM invoices ORDER BY tenant, period DESC) latest USING (tenant)
+    GROUP BY tenant"""
+
+# A tenant's checksum weighs each count and charge by a hash of the rollup row that it belongs in,
+# so it can be added up from the usage rows in any order, without grouping them. A difference
+# escapes it once in two billion times.
+_PRIME = 2**31 - 1
+_CHECKSUM = f"""
+    SELECT tenant, sum((hashint4(hash_record(ROW(facet, {GRAIN}))) & {_PRIME})
+                       * ((charge + count * {_PRIME // 3}) % {_PRIME})::bigint)
+    FROM {{}} GROUP BY tenant"""
+_FROM_USAGE = f"""(
+    SELECT each.*, 1 AS count FROM ({rollups.ALL_ROLLED}) rolled, LATERAL {rollups.facets_of()}) rows"""
 
 
 class _UsageTotals(NamedTuple):
-    debited: Nanos
-    postpaid: int
-    late: int
+    debited: Nanos = 0
+    postpaid: int = 0
+    late: int = 0
+    uninvoiced: Nanos = 0
 
 
 class Findings(Struct):
@@ -61,7 +80,7 @@ class Findings(Struct):
 
 
 def reconcile(
-    account: StripeAccount, now: datetime, progress: Callable[[int], object] = lambda rows: None
+    account: StripeAccount, now: datetime, progress: Callable[[int], object] = lambda steps: None
 ) -> Findings:
     """Compare, store the findings, and rebuild any rollup that drifted. The ledger is only read."""
     database = account.database
@@ -69,16 +88,19 @@ def reconcile(
         # Unlike every other job, this one reads whole tables.
         tx.plain.run("SET LOCAL enable_seqscan = on")
         tenants = {tenant.key: tenant for tenant in tx.scalars(select(Tenant))}
-        marks = tx.plain.tuples("SELECT tenant, 0, rolled_id FROM rollup_marks ORDER BY tenant")
-        spans = [Span(*mark) for mark in marks]
-        stale, revenue = list(_rollups(tx, spans, progress)), list(_revenue(tx, spans))
-        usage = {key: _UsageTotals(*figures) for key, *figures in tx.plain.tuples(_USAGE_TOTALS)}
+        stale = list(_rollups(tx))
+        progress(1)
+        revenue = list(_revenue(tx))
+        progress(1)
+        usage: dict[int, _UsageTotals] = defaultdict(_UsageTotals)
+        usage.update((key, _UsageTotals(*sums)) for key, *sums in tx.plain.tuples(_USAGE_TOTALS))
         [(holds, held)] = tx.plain.tuples(
             "SELECT count(*), coalesce(sum(amount), 0) FROM holds WHERE expires_at <= %s", [now]
         )
-        drifts = [*_wallets(tx, usage), *_invoices(tx, tenants)]
+        drifts = [*_wallets(tx, usage), *_invoices(tx, tenants, usage)]
         suspects = {drift.key for drift in (*stale, *revenue, *drifts)}
         suspects |= {mark.tenant_key for mark in continuous.faults(tx)}
+    progress(1)
 
     # Where a rollup and its rows differ, it may be the rows that were changed.
     faults = list(_faults(database, [tenants[key] for key in suspects & tenants.keys()], now))
@@ -159,8 +181,19 @@ def _batches(tx: Tx, spans: list[Span]) -> Iterator[list[Span]]:
             yield batch
 
 
-def _rollups(tx: Tx, spans: list[Span], progress: Callable[[int], object]) -> Iterator[Drift]:
-    for batch in _batches(tx, spans):
+def _unlike_their_rows(tx: Tx) -> list[Span]:
+    """The rolled-up rows of each tenant whose rollups do not have their checksum."""
+    expected = dict(tx.plain.tuples(_CHECKSUM.format(_FROM_USAGE)))
+    stored = dict(tx.plain.tuples(_CHECKSUM.format("usage_rollups")))
+    return [
+        Span(key, 0, mark)
+        for key, mark in tx.plain.tuples("SELECT tenant, rolled_id FROM rollup_marks ORDER BY 1")
+        if (expected.get(key, 0) - stored.get(key, 0)) % _PRIME
+    ]
+
+
+def _rollups(tx: Tx) -> Iterator[Drift]:
+    for batch in _batches(tx, _unlike_their_rows(tx)):
         for tenant, amount in tx.plain.tuples(
             f"""SELECT tenant, (array_agg(charge ORDER BY facet, abs(charge) DESC))[1] FROM (
                     SELECT tenant, facet, sum(charge) AS charge FROM (
@@ -174,11 +207,10 @@ def _rollups(tx: Tx, spans: list[Span], progress: Callable[[int], object]) -> It
             rollups.span_params(batch) | {"tenants": [span.tenant for span in batch]},
         ):
             yield Drift(tenant, "rollup", "the dashboard rollup", "its usage rows", amount)
-        progress(sum(span.upto for span in batch))
 
 
-def _revenue(tx: Tx, spans: list[Span]) -> Iterator[Drift]:
-    expected = rollups.revenue(tx, spans)
+def _revenue(tx: Tx) -> Iterator[Drift]:
+    expected = rollups.revenue(tx, None)
     stored = {
         tuple(row[:3]): list(row[3:]) for row in tx.plain.tuples("SELECT * FROM revenue_rollups")
     }
@@ -203,18 +235,17 @@ def _wallets(tx: Tx, usage: dict[int, _UsageTotals]) -> Iterator[Drift]:
     ):
         if balance != total:
             yield Drift(tenant, "wallet", "the wallet", "its ledger", balance - total)
-        if off := (usage[tenant].debited if tenant in usage else 0) - debited:
+        if off := usage[tenant].debited - debited:
             yield Drift(tenant, "usage", "the sum of the usage rows", "the ledger's debits", off)
 
 
-def _invoices(tx: Tx, tenants: dict[int, Tenant]) -> Iterator[Drift]:
-    for key, accrued in tx.plain.tuples(
-        """SELECT tenant, accrued FROM wallets w
-           WHERE postpaid OR accrued <> 0 OR closed_until IS NOT NULL
-              OR EXISTS (SELECT FROM accruals a WHERE a.tenant = w.tenant)"""
-    ):
+def _invoices(
+    tx: Tx, tenants: dict[int, Tenant], usage: dict[int, _UsageTotals]
+) -> Iterator[Drift]:
+    invoiced = set(tx.plain.column("SELECT DISTINCT tenant FROM invoices"))
+    for key, accrued in tx.plain.tuples("SELECT tenant, accrued FROM wallets"):
         previous = None
-        for invoice in invoices.of_tenant(tx, key):
+        for invoice in invoices.of_tenant(tx, key) if key in invoiced else ():
             lines = closing.claimed(tx, tenants[key], previous, invoice.period, invoice.cutoff)
             off = invoice.total - sum(line.amount for line in lines)
             if off or lines != invoice.read_lines():
@@ -224,13 +255,8 @@ def _invoices(tx: Tx, tenants: dict[int, Tenant]) -> Iterator[Drift]:
             given_back = sum(line.amount for line in lines if line.correction_id)
             accrued -= invoice.total - given_back
             previous = invoice
-        uninvoiced = tx.plain.value(
-            """SELECT coalesce(sum(charge), 0) FROM usage_events
-               WHERE tenant = %s AND id > 0 AND accrual_id IS NOT NULL AND (id > %s OR day >= %s)""",
-            [key, previous.cutoff, next_month(previous.period)] if previous else [key, 0, None],
-        )
-        if accrued != uninvoiced:
-            yield Drift(key, "unbilled", "the unbilled total", "its events", accrued - uninvoiced)
+        if off := accrued - usage[key].uninvoiced:
+            yield Drift(key, "unbilled", "the unbilled total", "its events", off)
 
 
 def _rebuild_usage(database: Database, tenant: int) -> None:
@@ -245,8 +271,5 @@ def _rebuild_usage(database: Database, tenant: int) -> None:
 def _rebuild_revenue(database: Database) -> None:
     with database.transaction() as tx:
         rollups.lock(tx)
-        spans = [
-            Span(*row) for row in tx.plain.tuples("SELECT tenant, 0, rolled_id FROM rollup_marks")
-        ]
         tx.plain.run("DELETE FROM revenue_rollups")
-        rollups.add_revenue(tx, rollups.revenue(tx, spans))
+        rollups.add_revenue(tx, rollups.revenue(tx, None))

@@ -121,10 +121,13 @@ def _chunks(
     rows: Callable[[Window], Select[Any]],
     source: str,
     key: tuple[str, ...],
+    cursor_at: Callable[..., str],
     params: dict[str, Any],
 ) -> Iterator[str]:
     """`rows` selects a window's rows, which take the place of `{}` in `source`. `key` is SQL for
-    the parts of the window's cursor."""
+    what `cursor_at` takes of a row."""
+    parts = [f"part{n}" for n in range(len(key))]
+    of_last_row = ", ".join(f"(array_agg({part}))[count(*)]" for part in parts)
     yield BOM + ",".join(cells) + "\r\n"
     cursor = None
     while True:
@@ -132,17 +135,17 @@ def _chunks(
         chunk, own = _compiled(rows(Window(CHUNK - 1, cursor)))
         with giving_way(reader()) as tx:
             tx.plain.run("SET LOCAL DateStyle = ISO")
-            [(text, count, last)] = tx.plain.tuples(
-                f"""SELECT string_agg(line, E'\\r\\n'), count(*), min(key) FROM (
-                        SELECT {_line(cells.values())}, ARRAY[{", ".join(key)}]
-                        FROM {source.replace("{}", chunk, 1)}) lines (line, key)""",
+            [(text, count, *last)] = tx.plain.tuples(
+                f"""SELECT string_agg(line, E'\\r\\n'), count(*), {of_last_row} FROM (
+                        SELECT {_line(cells.values())}, {", ".join(key)}
+                        FROM {source.replace("{}", chunk, 1)}) lines (line, {", ".join(parts)})""",
                 params | own,
             )
         if count:
             yield text + "\r\n"
         if count < CHUNK:
             return
-        cursor = "_".join(map(str, last))
+        cursor = cursor_at(*last)
 
 
 def _of_usage(
@@ -155,7 +158,8 @@ def _of_usage(
         cells,
         lambda window: usage.in_order(tenant, wanted, window, last),
         f"({{}}) u {join} ORDER BY u.occurred_at DESC, u.id DESC",
-        ("(extract(epoch FROM u.occurred_at) * 1000000)::bigint", "u.id"),
+        ("u.occurred_at", "u.id"),
+        usage.cursor_at,
         params,
     )
 
@@ -180,6 +184,7 @@ def ledger_csv(reader: Reader, span: Range) -> Iterator[str]:
         lambda window: ledger.in_order(span, window),
         "({}) e ORDER BY e.id DESC",
         ("e.id",),
+        str,
         {},
     )
 

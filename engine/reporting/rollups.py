@@ -49,6 +49,10 @@ SPANNED = f"""
         WHERE tenant = {sharding.of("s.tenant")} AND id > s.after AND id <= s.upto
         ORDER BY id OFFSET 0) u"""
 
+# Every row that is rolled up, for a job that reads the whole table.
+ALL_ROLLED = f"""
+    SELECT tenant, {_USED} FROM usage_events JOIN rollup_marks USING (tenant) WHERE id <= rolled_id"""
+
 MAX_ROWS_PER_FOLD = 50_000
 
 
@@ -106,32 +110,37 @@ def by_shard(tx: Tx, spans: list[Span]) -> Iterator[list[Span]]:
     return sharding.each(tx, spans, lambda span: span.tenant)
 
 
-def summed(rows: str = SPANNED) -> str:
-    """SQL for the rollup rows that these usage rows make: by default, those in `spans`."""
-    facets = " UNION ALL ".join(
-        f"SELECT tenant, '{facet}', {grain}, charge FROM spanned WHERE {covered}"
+def facets_of(source: str = "") -> str:
+    """SQL for the rollup rows that each usage row counts in. In a lateral join it needs no FROM
+    clause as its `source`."""
+    each = " UNION ALL ".join(
+        f"SELECT tenant, '{facet}', {grain}, charge {source} WHERE {covered}"
         for facet, (grain, covered) in FACETS.items()
     )
+    return f"({each}) each (tenant, facet, {GRAIN}, charge)"
+
+
+def summed(rows: str = SPANNED) -> str:
+    """SQL for the rollup rows that these usage rows make: by default, those in `spans`."""
     return f"""
         WITH spanned AS MATERIALIZED ({rows})
         SELECT tenant, facet, {GRAIN}, count(*) AS count, sum(charge) AS charge
-        FROM ({facets}) each (tenant, facet, {GRAIN}, charge) GROUP BY tenant, facet, {GRAIN}"""
+        FROM {facets_of("FROM spanned")} GROUP BY tenant, facet, {GRAIN}"""
 
 
 RevenueKey = tuple[str, object, str]
 
 
-def revenue(tx: Tx, spans: list[Span]) -> dict[RevenueKey, list[int]]:
-    """Count, estimates, charge, cost and meters' charge in these spans, by grouping, month and key."""
-    totals: dict[RevenueKey, list[int]] = {}
-    for group in by_shard(tx, spans):
-        for tenant, month, item, *figures in tx.plain.tuples(
-            f"""SELECT tenant, {MONTH}, item, count(*), count(*) FILTER (WHERE estimated),
+def revenue(tx: Tx, spans: list[Span] | None) -> dict[RevenueKey, list[int]]:
+    """Count, estimates, charge, cost and meters' charge, by grouping, month and key: in these
+    spans, or without any in all that is rolled up."""
+    query = f"""SELECT tenant, {MONTH}, item, count(*), count(*) FILTER (WHERE estimated),
                        sum(charge), coalesce(sum(cost), 0),
                        coalesce(sum(charge) FILTER (WHERE meter_id IS NOT NULL), 0)
-                FROM ({SPANNED}) spanned GROUP BY 1, 2, 3""",
-            span_params(group),
-        ):
+                FROM ({ALL_ROLLED if spans is None else SPANNED}) rows GROUP BY 1, 2, 3"""
+    totals: dict[RevenueKey, list[int]] = {}
+    for params in [None] if spans is None else map(span_params, by_shard(tx, spans)):
+        for tenant, month, item, *figures in tx.plain.tuples(query, params):
             for key in (("model", month, item), ("tenant", month, str(tenant))):
                 so_far = totals.get(key, (0, 0, 0, 0, 0))
                 totals[key] = [a + b for a, b in zip(so_far, figures, strict=True)]

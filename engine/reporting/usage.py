@@ -52,7 +52,11 @@ def in_order(
 
 def page(tx: Tx, tenant: Tenant, wanted: Filter, window: Window) -> Page[Usage]:
     found = list(tx.scalars(in_order(tenant, wanted, window)))
-    return page_of(found, window, lambda u: f"{(u.occurred_at - _EPOCH) // _MICROSECOND}_{u.id}")
+    return page_of(found, window, lambda row: cursor_at(row.occurred_at, row.id))
+
+
+def cursor_at(occurred_at: datetime, number: int) -> str:
+    return f"{(occurred_at - _EPOCH) // _MICROSECOND}_{number}"
 
 
 def page_within(

@@ -78,12 +78,11 @@ def close(period: str, tenant_id: str | None) -> None:
 @click.command()
 def reconcile() -> None:
     """Compare rollups, invoices, wallets and Stripe with the books. Exit 0 means that all agree."""
-    from engine.audit import verify
-    from engine.audit.reconcile import reconcile
+    from engine.audit.reconcile import STEPS, reconcile
     from engine.core.periods import utcnow
 
     with session.connected() as runtime:
-        with session.progress("Rows compared", verify.size(runtime.payments)) as advance:
+        with session.progress("Comparisons made", STEPS) as advance:
             report = reconcile(runtime.stripe_account, utcnow(), advance)
         held = runtime.deployment.currency.say(report.unreported_amount)
     for drift in report.drifts:
