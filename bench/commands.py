@@ -37,16 +37,17 @@ def measured(site: Any, *arguments: object) -> tuple[float, int]:
     return time.perf_counter() - started, peak >> 20
 
 
-def beside_debits(site: Any, tenant: Any, *arguments: object) -> tuple[str, str]:
-    """How long a command takes, and how long the slowest of a tenant's debits takes meanwhile."""
+def beside_debits(site: Any, tenant: Any, *arguments: object) -> tuple[float, str]:
+    """A command's seconds, and how long a tenant's debits take meanwhile."""
     with ThreadPoolExecutor(1) as pool:
         running, waits = pool.submit(measured, site, *arguments), [0.0]
         while not running.done():
             waits.append(
                 timed(lambda: site.api.post("/v1/events", event(tenant)).raise_for_status())
             )
-            time.sleep(0.01)
-    return f"{running.result()[0]:.1f} s", f"at most {max(waits) * 1000:.0f} ms"
+            time.sleep(0.02)
+    p99, longest = (percentile(waits, share) * 1000 for share in (0.99, 1))
+    return running.result()[0], f"p99 {p99:.0f} ms, at most {longest:.0f} ms"
 
 
 def _start_up(setting: Setting) -> None:
@@ -125,10 +126,10 @@ def _import_and_close(site: Any) -> None:
             f"{count / took:,.0f} a second, {megabytes} MB",
         )
 
-    lasted, longest = beside_debits(
+    lasted, waits = beside_debits(
         site, big, "close", "--period", f"{last:%Y-%m}", "--tenant", big.id
     )
-    row("`close` of a tenant with a million events", lasted, f"its own ingest waited {longest}")
+    row("`close` of a tenant with a million events", f"{lasted:.1f} s", f"its debits: {waits}")
 
     when = utcnow().replace(year=last.year, month=last.month, day=15)
     small = make_tenants(site, "p", 10_000, postpaid=True)
@@ -143,8 +144,8 @@ def _move_in_and_correct(site: Any, tenants: int = 1000, rows_each: int = 1000) 
     """Both wait mostly for the stand-in, which answers one call at a time."""
     names, file = [f"moved-{n}" for n in range(tenants)], site.folder / "customers.csv"
     file.write_text("id,name,balance\n" + "".join(f"{name},{name},100\n" for name in names))
-    took, longest = beside_debits(site, site.tenant(postpaid=True), "move-in", file, "--apply")
-    row(f"`move-in` of {tenants:,} tenants", took, f"debits waited {longest}")
+    took, waits = beside_debits(site, site.tenant(postpaid=True), "move-in", file, "--apply")
+    row(f"`move-in` of {tenants:,} tenants", f"{took:.1f} s", f"debits: {waits}")
 
     page = {"event_type": "page", "units": 1}
     for name in names:
@@ -153,12 +154,12 @@ def _move_in_and_correct(site: Any, tenants: int = 1000, rows_each: int = 1000) 
     order = "--name", "doubled", "--reason", "Counted twice", "--reduce", "50", *days
     with site.staff() as tx:
         first = get_tenant(tx, names[0])
-    took, longest = beside_debits(site, first, "correct", *order, "--apply")
+    took, waits = beside_debits(site, first, "correct", *order, "--apply")
     [(corrected,)] = site.sql("SELECT count(*) FROM corrected_rows")
     row(
         f"`correct` of {corrected:,} rows of {tenants:,} tenants",
-        took,
-        f"debits waited {longest}",
+        f"{took:.1f} s",
+        f"debits: {waits}",
     )
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from sqlalchemy import select
@@ -26,7 +27,7 @@ from bench.setting import (
 )
 from engine.core.models.tenants import Wallet
 from engine.pricing import rate_cards
-from tests.harness import Server, clean_environment, new_database
+from tests.harness import Server, clean_environment, hold, new_database, turn
 
 _WORK = [
     ("Single turns, one wallet, 32 connections", 1, 0),
@@ -99,6 +100,7 @@ def run(setting: Setting) -> None:
 
         _latencies(site, reference)
         _whole_calls(setting, site)
+        _dearer_cases(site)
         heading("Storage", "Bytes a turn")
         row("Tables, indexes and rollups, with 36-character event ids", stored)
 
@@ -155,6 +157,35 @@ def _whole_calls(setting: Setting, site: Any) -> None:
     )
     for name, ours in rates.items():
         row(name, f"{ours:,.0f}", f"{ours / first:.0%}", _against(ours, theirs))
+
+
+def _dearer_cases(site: Any) -> None:
+    """Through the library, so that the work of HTTP does not hide the difference."""
+    idle, crowded = site.tenant("9999"), site.tenant("9999")
+    cap = {"amount": "9999", "period": "day", "user": "*"}
+    site.api.post(f"/v1/tenants/{crowded.id}/budgets", cap).raise_for_status()
+    for n in range(5000):
+        site.billing.hold(hold(crowded, user=f"u{n % 100}"))
+
+    def holds(tenant: Any) -> float:
+        asked = [hold(tenant, user="u0") for _ in range(50)]
+        return median(timed(partial(site.billing.hold, each)) for each in asked)
+
+    def turns(tags: int) -> float:
+        names = [f"tag-{n}" for n in range(tags)]
+        return timed(partial(site.billing.debit, [turn(idle, tags=names) for _ in range(1000)]))
+
+    heading("Dearer cases", "ms", "Against the plain case")
+    for name, dear, cheap in [
+        (
+            "A hold beside 5,000 live ones, with a budget",
+            partial(holds, crowded),
+            partial(holds, idle),
+        ),
+        ("1,000 turns with twenty tags each", partial(turns, 20), partial(turns, 0)),
+    ]:
+        took = medians({"dear": dear, "cheap": cheap})
+        row(name, f"{took['dear'] * 1000:.1f}", f"{took['dear'] / took['cheap']:.1f}×")
 
 
 def _latencies(site: Any, reference: Any) -> None:

@@ -32,7 +32,7 @@ from engine.core.periods import DAY, month_of, previous_month, utcnow
 from engine.invoicing import closing
 from engine.reporting import rollups
 from engine.tenants import tenants
-from tests.harness import TURNLEDGER, eventually, turn
+from tests.harness import TURNLEDGER, eventually
 
 SMALL = 100_000
 _SAMPLES = 40
@@ -242,42 +242,24 @@ def month_end(site: Any) -> None:
         row(name, f"{seconds * 1000:.0f}")
 
 
-def correction(site: Any) -> None:
+def owners_commands(site: Any) -> None:
+    """They go last, since they change the largest tenant. It is debited all the while."""
     with site.staff() as tx:
         tenant, today = tenants.get(tx, BIG), utcnow().date()
+    heading("For the largest tenant", "Rows", "Time", "Its debits meanwhile")
+
     which = "--tenant", BIG, "--model", "gpt-4o", "--from", today - 7 * DAY, "--to", today - DAY
     order = "--name", "doubled", "--reason", "Counted twice", "--reduce", "50", "--apply"
-    times = beside_debits(site, tenant, "correct", *which, *order)
+    took, waits = beside_debits(site, tenant, "correct", *which, *order)
     [(rows,)] = site.sql("SELECT count(*) FROM corrected_rows")
-    heading("Correction", "Rows", "Time", "Its debits waited")
-    row("A week of one model, for the largest tenant", f"{rows:,}", *times)
+    row("`correct` a week of one model", f"{rows:,}", f"{took:.1f} s", waits)
 
-
-def erasure(site: Any, seconds: int) -> None:
-    """It goes last, since it changes the large tenant. That tenant is debited all the while."""
-    with site.staff() as tx:
-        tenant = tenants.get(tx, BIG)
-
-    def debit_while(busy: Callable[[], bool]) -> tuple[str, ...]:
-        waits: list[float] = []
-        while busy() or not waits:
-            waits.append(timed(lambda: site.api.post("/v1/turns", turn(tenant)).raise_for_status()))
-            time.sleep(0.05)
-        return tuple(f"{percentile(waits, share) * 1000:.0f}" for share in (0.5, 0.99, 1))
-
-    heading("Erasure", "Rows", "Rows a second", "Its debits, median ms", "p99", "Longest")
-    until = time.monotonic() + seconds
-    row("None running", "", "", *debit_while(lambda: time.monotonic() < until))
-    for name, user in [("The busiest end user", "user-0"), ("The largest tenant", None)]:
-        count = (
-            "SELECT count(*) FROM usage_events WHERE tenant = %s AND coalesce(end_user = %s, %s)"
-        )
+    count = "SELECT count(*) FROM usage_events WHERE tenant = %s AND coalesce(end_user = %s, %s)"
+    for name, user in [("its busiest end user", "user-0"), ("all of it", None)]:
         [(rows,)] = site.sql(count, [tenant.key, user, user is None])
         whom = ("--tenant", BIG, "--user", user) if user else ("--tenant", BIG)
-        with ThreadPoolExecutor(1) as pool:
-            erasing = pool.submit(measured, site, "erase", *whom, "--apply")
-            waits = debit_while(partial(lambda job: not job.done(), erasing))
-        row(name, f"{rows:,}", f"{rows / erasing.result()[0]:,.0f}", *waits)
+        took, waits = beside_debits(site, tenant, "erase", *whom, "--apply")
+        row(f"`erase` {name}", f"{rows:,}", f"{took:.1f} s", waits)
 
 
 def run(setting: Setting) -> None:
@@ -293,5 +275,4 @@ def run(setting: Setting) -> None:
         with setting.site() as empty:
             make_tenants(empty, "w", history.PREPAID, postpaid=False)
             compare_ingest(site, empty, setting.seconds)
-        correction(site)
-        erasure(site, setting.seconds)
+        owners_commands(site)

@@ -80,7 +80,8 @@ class Pipeline:
         expected.append(None)
 
     def _results(self) -> list[pq.abc.PGresult]:
-        libpq, watch, results = self._libpq, select.poll(), []
+        libpq, watch = self._libpq, select.poll()
+        results: list[pq.abc.PGresult] = []
         while True:
             while (unsent := libpq.flush()) or libpq.is_busy():
                 watch.register(libpq.socket, select.POLLIN | (select.POLLOUT if unsent else 0))
