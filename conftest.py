@@ -25,6 +25,14 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A deployment of its own costs a test several seconds, most of them to start `serve`."""
+    for item in items:
+        if {"new_site", "own_cluster"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture
 def own_cluster(tmp_path):
     """A server that a test may kill."""

@@ -16,6 +16,8 @@ from portal.app import create_app
 from tests.callers import PASSWORD
 from tests.furnished import furnish, money, with_planted_edit
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def full(portal):
@@ -92,7 +94,6 @@ def check(page, name):
 @pytest.mark.parametrize(
     ("state", "role"), [("full", "owner"), ("long", "operator"), ("empty", "viewer")]
 )
-@pytest.mark.slow
 def test_every_page_is_accessible(portal, visit, full, state, role):
     tenant = (
         full[0]

@@ -13,6 +13,8 @@ from tests.callers import PASSWORD
 from tests.harness import Site, unique
 from tests.oidc import Provider
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def provider():

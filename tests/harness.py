@@ -23,6 +23,7 @@ from unittest import mock
 import psutil
 import psycopg
 import requests
+from argon2 import PasswordHasher
 from click.testing import CliRunner
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
@@ -53,7 +54,8 @@ RATES = {"input": "3", "cache_read": "0.30", "cache_write": "3.75", "output": "1
 
 _numbers = itertools.count()
 _catalogue = functools.cache(lambda entries=catalogue.entries: list(entries()))
-_password_hash = functools.cache(lambda: users.hash_password(PASSWORD))
+# A hash names its own cost, so this one makes each test's sign-in quick.
+_PASSWORD_HASH = PasswordHasher(time_cost=1, memory_cost=8, parallelism=1).hash(PASSWORD)
 
 
 def usd(text):
@@ -401,7 +403,7 @@ class Site:
     def user(self, role, tenant=None):
         email = f"{unique(role)}@example.com"
         with self.staff() as tx:
-            users.grant(tx, users.create(tx, email, _password_hash()), role, tenant and tenant.key)
+            users.grant(tx, users.create(tx, email, _PASSWORD_HASH), role, tenant and tenant.key)
         return email
 
     def browser(self, role=None, tenant=None):

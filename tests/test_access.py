@@ -235,12 +235,14 @@ def writes_that_move_money(site, app, url, role):
 
 
 @pytest.mark.parametrize("role", sorted(STAFF))
+@pytest.mark.slow
 def test_no_write_by_staff_to_any_route_changes_a_wallet(world, role):
     topups = world.sql("SELECT count(*) FROM topups")
     assert writes_that_move_money(world, create_app(world.runtime), world.url, role) == []
     assert world.sql("SELECT count(*) FROM topups") == topups
 
 
+@pytest.mark.slow
 def test_that_check_finds_a_planted_balance_edit(world):
     with with_planted_edit(world, world.own) as (app, url):
         assert writes_that_move_money(world, app, url, "support") == ["/staff/goodwill"]

@@ -18,6 +18,7 @@ def text_of(reply):
     return " ".join(" ".join(page.extract_text() for page in pages).split())
 
 
+@pytest.mark.slow
 def test_an_invoices_pdf_has_its_issuer_customer_units_and_prices(site):
     tenant = site.tenant(name="Northwind Legal", postpaid=True, email="ap@example.com")
     month = previous_month(month_of((utcnow() - DAY).date()))

@@ -150,6 +150,7 @@ def test_migrate_makes_a_key_and_encrypts_what_was_stored_readable(new_site, tmp
     assert not (tmp_path / "other").exists()
 
 
+@pytest.mark.slow
 def test_a_private_cluster_makes_and_rotates_its_key_with_no_other_step(tmp_path):
     private = clean_environment(TURNLEDGER_HOME=str(tmp_path))
     assert run_cli(private, "init", "--payments", "sandbox").stdout == ""

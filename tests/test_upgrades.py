@@ -20,6 +20,8 @@ from tests.callers import Api
 from tests.harness import Site, eventually, new_database, turn, usd
 from turnledger_client import Turnledger
 
+pytestmark = pytest.mark.slow
+
 RELEASED = Path(__file__).with_name("released") / "8bc7250"
 EXPECTED = json.loads((RELEASED / "expected.json").read_text())
 

@@ -19,7 +19,7 @@ _lock = threading.Lock()
 
 
 def capped(view: Callable[[Access], Response]) -> Callable[[Access], Response]:
-    """For a view that streams its file. One too many is refused before it does any work."""
+    """For a view whose file grows with a tenant's data. One too many is refused before it does any work."""
 
     @wraps(view)
     def admitted(access: Access) -> Response:

@@ -117,6 +117,7 @@ def usage_csv(access: Access) -> Response:
 
 @blueprint.get("/usage/summary.csv")
 @for_tenant()
+@downloads.capped
 def summary_csv(access: Access) -> Response:
     understands(*usage_filters.NAMES, "by")
     with access.read() as tx:
