@@ -89,15 +89,9 @@ def sign_in(site, page, email):
     return send_twice(site, page, page.locator("form"), email=email)
 
 
-@pytest.mark.parametrize(
-    ("role", "scripts"),
-    [
-        ("owner", False),
-        pytest.param("operator", True, marks=pytest.mark.slow),
-        pytest.param("owner", True, marks=pytest.mark.slow),
-        pytest.param("operator", False, marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("role", ["owner", "operator"])
+@pytest.mark.parametrize("scripts", [False, True])
 def test_every_form_on_the_crawl_is_safe_to_send_twice(portal, visit, role, scripts):
     (tenant, _), app = furnish(portal), create_app(portal.runtime)
     portal.user("support")

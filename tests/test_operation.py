@@ -105,6 +105,7 @@ def test_the_private_cluster_is_durable_survives_kills_and_stops_cleanly(tmp_pat
     assert "Install PostgreSQL 99 beside it" in run_cli(environment, "verify").stderr
 
 
+@pytest.mark.slow
 def test_a_managed_server_needs_no_superuser_and_serve_never_takes_the_owner(postgres, tmp_path):
     with psycopg.connect(postgres, autocommit=True) as admin:
         admin.execute("CREATE ROLE landlord LOGIN CREATEROLE PASSWORD 'p@ss'")

@@ -14,6 +14,7 @@ import pytest
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from engine.core.periods import utcnow
+from engine.metering.batch import Batch
 from engine.metering.debit import debit
 from engine.metering.requests import Report
 from engine.pricing.book import PriceBook
@@ -200,7 +201,8 @@ def test_on_citus_tenants_spread_over_the_workers_and_a_debit_stays_on_one(site)
     for tenant in tenants[:4]:
         with site.runtime.ingest.transaction(by_key=True) as tx:
             report = Report(tenant.id, "one", "page", utcnow(), None, ("tag",), 1)
-            [outcome] = debit(tx, PriceBook(), {tenant.id: tenant}, [report], utcnow())
+            batch = Batch(tx, PriceBook(), {tenant.id: tenant}, [report], utcnow())
+            [outcome] = debit(batch, [report])
             written = site.sql(
                 """SELECT nodeport FROM citus_stat_activity JOIN pg_dist_node USING (nodeid)
                    WHERE datname = current_database() AND backend_xid IS NOT NULL AND is_worker_query"""
