@@ -20,6 +20,8 @@ _BY_TENANT = (
     *("corrections", "corrected_rows", "correction_sums"),
 )
 _FUNCTIONS = ("insert_usage", "post_usage", "keep_unpaid", "post_payment")
+# On one server these roles cannot supply a row's time, which is left to its default.
+_INSERTS_SOME_COLUMNS = {"rate_card_choices": "portal", "receivable_entries": "payments"}
 
 
 def distribute(tx: Tx) -> bool:
@@ -74,5 +76,6 @@ def _spread(tx: Tx) -> None:
             [function],
         )
     # The coordinator fills in defaults before it passes a row on, which takes the right to.
-    portal = sql.Identifier(role_name(tx.plain.connection.info.dbname, "portal")).as_string()
-    tx.plain.run(f"GRANT INSERT ON rate_card_choices TO {portal}")
+    for table, role in _INSERTS_SOME_COLUMNS.items():
+        name = sql.Identifier(role_name(tx.plain.connection.info.dbname, role)).as_string()
+        tx.plain.run(f"GRANT INSERT ON {table} TO {name}")

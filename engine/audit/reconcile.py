@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 from sqlalchemy import select
 
-from engine.audit import continuous, verify
+from engine.audit import continuous, rollup_checksums, verify
 from engine.audit.against_stripe import Drift, compare_with_stripe
 from engine.core.database import Database, Tx
 from engine.core.models.deployment import Reconciliation
@@ -45,17 +45,6 @@ _USAGE_TOTALS = """
         SELECT DISTINCT ON (tenant) tenant, cutoff, (period + interval '1 month')::date AS until
         FROM invoices ORDER BY tenant, period DESC) latest USING (tenant)
     GROUP BY tenant"""
-
-# A tenant's checksum weighs each count and charge by a hash of the rollup row that it belongs in,
-# so it can be added up from the usage rows in any order, without grouping them. A difference
-# escapes it once in two billion times.
-_PRIME = 2**31 - 1
-_CHECKSUM = f"""
-    SELECT tenant, sum((hashint4(hash_record(ROW(facet, {GRAIN}))) & {_PRIME})
-                       * ((charge + count * {_PRIME // 3}) % {_PRIME})::bigint)
-    FROM {{}} GROUP BY tenant"""
-_FROM_USAGE = f"""(
-    SELECT each.*, 1 AS count FROM ({rollups.ALL_ROLLED}) rolled, LATERAL {rollups.facets_of()}) rows"""
 
 
 class _UsageTotals(NamedTuple):
@@ -181,19 +170,8 @@ def _batches(tx: Tx, spans: list[Span]) -> Iterator[list[Span]]:
             yield batch
 
 
-def _unlike_their_rows(tx: Tx) -> list[Span]:
-    """The rolled-up rows of each tenant whose rollups do not have their checksum."""
-    expected = dict(tx.plain.tuples(_CHECKSUM.format(_FROM_USAGE)))
-    stored = dict(tx.plain.tuples(_CHECKSUM.format("usage_rollups")))
-    return [
-        Span(key, 0, mark)
-        for key, mark in tx.plain.tuples("SELECT tenant, rolled_id FROM rollup_marks ORDER BY 1")
-        if (expected.get(key, 0) - stored.get(key, 0)) % _PRIME
-    ]
-
-
 def _rollups(tx: Tx) -> Iterator[Drift]:
-    for batch in _batches(tx, _unlike_their_rows(tx)):
+    for batch in _batches(tx, rollup_checksums.differing(tx)):
         for tenant, amount in tx.plain.tuples(
             f"""SELECT tenant, (array_agg(charge ORDER BY facet, abs(charge) DESC))[1] FROM (
                     SELECT tenant, facet, sum(charge) AS charge FROM (

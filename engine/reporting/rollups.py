@@ -23,9 +23,9 @@ def user_and_tag(user: str, tag: str) -> str:
 _FLAGS = "meter_id IS NOT NULL, estimated, late, accrual_id IS NOT NULL"
 _BOTH = "end_user IS NOT NULL AND tags IS NOT NULL"
 _USER = "coalesce(end_user, '')"
-_ANY_ITEM = "'', false, false, false, false"
+_ANY_ITEM = "''::text, false, false, false, false"
 FACETS = {
-    "all": (f"'', day, item, {_FLAGS}", "true"),
+    "all": (f"''::text, day, item, {_FLAGS}", "true"),
     "user": (f"end_user, day, item, {_FLAGS}", "end_user IS NOT NULL"),
     "tag": (f"unnest(tags), day, item, {_FLAGS}", "tags IS NOT NULL"),
     "user_tag": (f"{user_and_tag('end_user', 'unnest(tags)')}, day, item, {_FLAGS}", _BOTH),
@@ -110,22 +110,16 @@ def by_shard(tx: Tx, spans: list[Span]) -> Iterator[list[Span]]:
     return sharding.each(tx, spans, lambda span: span.tenant)
 
 
-def facets_of(source: str = "") -> str:
-    """SQL for the rollup rows that each usage row counts in. In a lateral join it needs no FROM
-    clause as its `source`."""
-    each = " UNION ALL ".join(
-        f"SELECT tenant, '{facet}', {grain}, charge {source} WHERE {covered}"
-        for facet, (grain, covered) in FACETS.items()
-    )
-    return f"({each}) each (tenant, facet, {GRAIN}, charge)"
-
-
 def summed(rows: str = SPANNED) -> str:
     """SQL for the rollup rows that these usage rows make: by default, those in `spans`."""
+    facets = " UNION ALL ".join(
+        f"SELECT tenant, '{facet}', {grain}, charge FROM spanned WHERE {covered}"
+        for facet, (grain, covered) in FACETS.items()
+    )
     return f"""
         WITH spanned AS MATERIALIZED ({rows})
         SELECT tenant, facet, {GRAIN}, count(*) AS count, sum(charge) AS charge
-        FROM {facets_of("FROM spanned")} GROUP BY tenant, facet, {GRAIN}"""
+        FROM ({facets}) each (tenant, facet, {GRAIN}, charge) GROUP BY tenant, facet, {GRAIN}"""
 
 
 RevenueKey = tuple[str, object, str]
