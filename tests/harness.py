@@ -338,8 +338,11 @@ class Site:
     def staff(self):
         return self.runtime.portal.transaction(staff=True)
 
-    def sql(self, statement, params=None, role="owner"):
+    def sql(self, statement, params=None, role="owner", settings=()):
         with psycopg.connect(self.urls[role]) as connection:
+            # Each by itself, since Citus repeats to its workers the whole text that holds a SET.
+            for setting in settings:
+                connection.execute(f"SET LOCAL {setting}")
             cursor = connection.execute(statement, params)
             return cursor.fetchall() if cursor.description else cursor.rowcount
 

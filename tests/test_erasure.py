@@ -288,17 +288,17 @@ def test_between_batches_debits_go_on_and_a_run_that_dies_is_finished_by_the_nex
 def test_erasing_is_no_way_to_change_anything_else(site):
     tenant = site.tenant("1")
     site.billing.debit([turn(tenant, user="ann")])
-    erasing = "SET LOCAL turnledger.erasing = 'on'; SET LOCAL turnledger.staff = 'on';"
+    erasing = ["turnledger.erasing = 'on'", "turnledger.staff = 'on'"]
     rename = f"UPDATE usage_events SET end_user = 'bob' WHERE tenant = {tenant.key}"
-    for role, statement in [
-        *((role, erasing + rename) for role in ("portal", "ingest", "payments")),
-        ("portal", erasing + "UPDATE audit_log SET actor = 'bob'"),
-        ("owner", rename),
-        ("owner", erasing + rename.replace("end_user", "event_id")),
-        ("owner", erasing + f"DELETE FROM usage_events WHERE tenant = {tenant.key}"),
+    for role, settings, statement in [
+        *((role, erasing, rename) for role in ("portal", "ingest", "payments")),
+        ("portal", erasing, "UPDATE audit_log SET actor = 'bob'"),
+        ("owner", [], rename),
+        ("owner", erasing, rename.replace("end_user", "event_id")),
+        ("owner", erasing, f"DELETE FROM usage_events WHERE tenant = {tenant.key}"),
     ]:
         with pytest.raises(psycopg.errors.InsufficientPrivilege):
-            site.sql(statement, role=role)
+            site.sql(statement, role=role, settings=settings)
 
 
 def test_a_short_name_is_replaced_only_where_it_stands_alone():

@@ -36,13 +36,13 @@ def dated(site, moment):
     """Move what has just been done back to this moment, as if it had been done then."""
     columns = """ledger_entries.posted_at wallets.posted_at usage_events.recorded_at
         receivable_entries.posted_at corrections.created_at tenants.created_at"""
-    script = "SET LOCAL session_replication_role = replica;"
+    script = ""
     for name, column in (each.split(".") for each in columns.split()):
         # An invoice's entries must stay apart, and in order.
         apart = f"+ ({column} - '{site.dated_until}') / 1000" if "receivable" in name else ""
         script += f"""UPDATE {name} SET {column} = '{moment}'::timestamptz {apart}
                       WHERE {column} > '{site.dated_until}';"""
-    site.sql(script)
+    site.sql(script, settings=["session_replication_role = replica"])
 
 
 def of(site, month):

@@ -100,10 +100,11 @@ def _invoices(tx: Tx, now: datetime, say: Say, most: int) -> Iterator[Concern]:
         elif each.sent and each.sent.problem:
             text = f"The invoice for {month} is not sent: {each.sent.problem}"
             yield Concern("Invoice not sent", "warn", text, tenant, *page)
-    # As a subquery, this lets the search go through tenants in order, and stop when it has enough.
-    postpaid = select(Wallet.postpaid).where(Wallet.tenant_key == Tenant.key).scalar_subquery()
-    silent = select(Tenant).where(Tenant.email.is_(None), postpaid)
-    for tenant in tx.scalars(silent.order_by(Tenant.id).limit(most)):
+    postpaid = select(Tenant).join(Wallet, Wallet.tenant_key == Tenant.key).where(Wallet.postpaid)
+    # In the order of the join, so that the search stops when it has enough.
+    for tenant in tx.scalars(
+        postpaid.where(Tenant.email.is_(None)).order_by(Tenant.key).limit(most)
+    ):
         text = "It is postpaid and has no email address for invoices."
         yield Concern("No email", "warn", text, tenant, "staff.tenant", {"tenant": tenant.id})
 
