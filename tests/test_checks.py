@@ -126,7 +126,7 @@ def test_altering_an_old_entry_changes_the_statements_digest(new_site, monkeypat
             return digest.up_to(tx, tenant.key, 1101)
 
     before = shown()
-    site.tamper("UPDATE ledger_entries SET posted_at = posted_at - interval '1 day' WHERE id = 2")
+    site.tamper("UPDATE ledger_entries SET posted_at = '2020-01-01' WHERE id = 2")
     assert shown() != before
 
     # In a long ledger the entry is under a seal, until the worker's pass finds that broken.

@@ -55,20 +55,20 @@ def _last_before(table: str, posted: str) -> str:
 
 # Rows are posted in the order of their numbers. `upto` is the last number before `end`.
 _EDGES = f"""
-    SELECT w.tenant, edge.upto, w.last_id, m.rolled_id, w.accrued,
+    SELECT w.tenant, edge.upto, w.last_id, edge.rolled_id, w.accrued,
            CASE edge.upto WHEN w.last_id THEN w.balance WHEN 0 THEN 0 ELSE coalesce((
                SELECT balance_after FROM ledger_entries WHERE tenant = w.tenant AND id <= edge.upto
                ORDER BY id DESC LIMIT 1), 0) END
-    FROM wallets w JOIN rollup_marks m USING (tenant), LATERAL (
-        SELECT CASE WHEN w.posted_at < %(end)s THEN w.last_id ELSE least(
+    FROM wallets w, LATERAL (
+        SELECT rolled_id, CASE WHEN w.posted_at < %(end)s THEN w.last_id ELSE least(
             w.last_id,
             CASE WHEN w.last_seq > 0 THEN (
                 SELECT min(id) - 1 FROM ledger_entries WHERE tenant = w.tenant
-                AND id > (SELECT {_last_before("ledger_entries", "posted_at")})) END,
+                AND id > {_last_before("ledger_entries", "posted_at")}) END,
             CASE WHEN w.accrued > 0 THEN (
                 SELECT min(id) - 1 FROM accruals WHERE tenant = w.tenant
-                AND id > (SELECT {_last_before("usage_events", "recorded_at")})) END
-        ) END AS upto OFFSET 0) edge
+                AND id > {_last_before("usage_events", "recorded_at")}) END
+        ) END AS upto FROM rollup_marks WHERE tenant = w.tenant OFFSET 0) edge
     WHERE w.last_id > 0"""
 
 _PAYMENTS = """
