@@ -40,7 +40,7 @@ def dated(site, moment):
     for name, column in (each.split(".") for each in columns.split()):
         # An invoice's entries must stay apart, and in order.
         apart = f"+ ({column} - '{site.dated_until}') / 1000" if "receivable" in name else ""
-        script += f"""UPDATE {name} SET {column} = '{moment}'::timestamptz {apart}
+        script += f"""UPDATE {name} SET {column} = timezone('UTC', '{moment}'::timestamp {apart})
                       WHERE {column} > '{site.dated_until}';"""
     site.sql(script, settings=["session_replication_role = replica"])
 
