@@ -112,7 +112,7 @@ def _position(tx: Tx, month: date | None) -> tuple[Position, list[_Edge]]:
     if base and base.month == month:
         return Position(totals, msgspec.convert(base.usage_by_month, dict[date, Nanos])), []
     params = {
-        "base": base and base.month,
+        "base": base.month if base else _ALWAYS.date(),
         "start": end_of(base.month) if base else _ALWAYS,
         "end": end_of(month) if month else _NEVER,
     }
