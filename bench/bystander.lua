@@ -17,5 +17,5 @@ end
 function done(summary, latency)
   local e = summary.errors
   local errors = e.status + e.timeout + e.connect + e.read + e.write
-  io.write(string.format("p99 %d errors %d\n", latency:percentile(99), errors))
+  io.write(string.format("p99 %d max %d errors %d\n", latency:percentile(99), latency.max, errors))
 end

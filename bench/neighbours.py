@@ -24,14 +24,14 @@ from tests.harness import TURNLEDGER, eventually, hold, turn
 Nuisance = Callable[[Any, Any], AbstractContextManager[object]]
 
 
-def _bystander(site: Any, seconds: int) -> tuple[float, int]:
-    """Its p99 in milliseconds, and how many of its requests failed."""
+def _bystander(site: Any, seconds: int) -> tuple[float, float, int]:
+    """Its p99 and its longest wait in milliseconds, and how many of its requests failed."""
     script = Path(__file__).with_name("bystander.lua")
     options = ["-t1", "-c1", f"-d{seconds}", "--timeout", "10", "-s", str(script)]
     command = ["wrk", *options, site.url, "--", site.key, str(secrets.randbits(48))]
     said = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    [(microseconds, errors)] = re.findall(r"p99 (\d+) errors (\d+)", said)
-    return int(microseconds) / 1000, int(errors)
+    [(p99, longest, errors)] = re.findall(r"p99 (\d+) max (\d+) errors (\d+)", said)
+    return int(p99) / 1000, int(longest) / 1000, int(errors)
 
 
 @contextmanager
@@ -138,11 +138,10 @@ def _pin_during_backup(site: Any, noisy: Any) -> Iterator[None]:
         line = [TURNLEDGER, *map(str, words)]
         return lambda: subprocess.run(line, env=site.environment, capture_output=True, check=True)
 
-    def pin() -> None:
-        command("pin", "--markup", f"1.{secrets.randbelow(1000)}")()
-
-    with _repeating(command("backup", site.folder / "books.zip")), _repeating(pin):
+    with _repeating(command("backup", site.folder / "books.zip")), ThreadPoolExecutor(1) as pool:
+        pinning = pool.submit(command("pin", "--markup", "1.3"))
         yield
+    pinning.result()
 
 
 @contextmanager
@@ -183,7 +182,7 @@ _NUISANCES: dict[str, Nuisance] = {
     "16 connections with no key declare 4 MiB and stall": _keyless,
     "100 CSV downloads stop reading": _downloads,
     "12 top-ups while Stripe hangs": _stripe_hangs,
-    "`pin` and `backup`, over and over": _pin_during_backup,
+    "`pin`, while `backup` runs over and over": _pin_during_backup,
     "A webhook endpoint trickles its reply": _trickling_webhook,
     "An unpaid turn cannot be read": _unreadable_turn,
     "2,000 connections with wrong keys": _wrong_keys,
@@ -197,10 +196,12 @@ def run(setting: Setting) -> None:
         noisy, results = site.tenant(postpaid=True, email="ap@example.com"), {}
         quiet = []
         for name, nuisance in _NUISANCES.items():
-            quiet.append(_bystander(site, setting.seconds)[0])
+            quiet.append(_bystander(site, setting.seconds))
             with nuisance(site, noisy):
                 results[name] = _bystander(site, setting.seconds)
-        heading("While one tenant does this", "A bystander's p99", "Against quiet", "Its errors")
-        row("Nothing", f"{median(quiet):.1f} ms", "1.0×", "")
-        for name, (p99, errors) in results.items():
-            row(name, f"{p99:.1f} ms", f"{p99 / median(quiet):.1f}×", errors)
+    usual, longest, errors = zip(*quiet, strict=True)
+    results = {"Nothing": (median(usual), median(longest), sum(errors))} | results
+    columns = "A bystander's p99", "Against quiet", "Its longest wait", "Its errors"
+    heading("While one tenant does this", *columns)
+    for name, (p99, most, failed) in results.items():
+        row(name, f"{p99:.1f} ms", f"{p99 / median(usual):.1f}×", f"{most:.0f} ms", failed)

@@ -234,13 +234,13 @@ def test_one_callers_slow_pages_leave_the_threads_to_others():
         slow = asyncio.gather(
             *(asking(threads, "/t/a/slow", headers=loud) for _ in range(lanes.MAX_QUEUED))
         )
-        await asyncio.to_thread(eventually, lambda: len(working) >= lanes.MAX_WORKING)
+        await asyncio.to_thread(eventually, lambda: len(working) >= wsgi.MAX_WORKING_PER_CALLER)
         with pytest.raises(Unavailable):
             await asking(threads, "/t/a/", headers=loud)
         others = [("/t/a/", {"cookie": "quiet"}), ("/t/b/", loud), ("/login", {})]
         for path, headers in others:
             assert (await asking(threads, path, headers=headers)).status == 200
-        assert len(working) == lanes.MAX_WORKING
+        assert len(working) == wsgi.MAX_WORKING_PER_CALLER
         finish.set()
         assert {reply.status for reply in await slow} == {200}
 

@@ -1,25 +1,25 @@
-"""One caller's requests about one tenant are worked on two at a time. The rest wait on the event
-loop, where they take no thread and no database connection from anyone else."""
+"""Only a few of one caller's requests about one tenant are worked on at a time. The rest wait on
+the event loop, where they take no thread and no database connection from anyone else."""
 
 import asyncio
 import re
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 from wsgiref.types import WSGIEnvironment
 
 from engine.errors import Unavailable
 
-MAX_WORKING = 2
 MAX_QUEUED = 200
 
 _TENANT = re.compile(r"(/t/[^/]*|/v1/tenants/[^/]*)?")
 
 
 class Lanes:
-    def __init__(self) -> None:
+    def __init__(self, width: int) -> None:
         self._places: dict[object, asyncio.Semaphore] = defaultdict(
-            lambda: asyncio.Semaphore(MAX_WORKING)
+            partial(asyncio.Semaphore, width)
         )
         self._requests: Counter[object] = Counter()
 

@@ -24,6 +24,7 @@ from portal.server import logs
 from portal.server.lanes import Lanes
 
 MAX_WORKING = 12
+MAX_WORKING_PER_CALLER = 2
 MAX_WAITING_ASIDE = 32
 MAX_QUEUED = 500
 WRITE_SECONDS = 30
@@ -37,7 +38,8 @@ class WsgiThreads:
         self._download_threads = ThreadPoolExecutor(2, "download")
         self._working = threading.Semaphore(MAX_WORKING)
         self._aside = threading.Semaphore(MAX_WAITING_ASIDE)
-        self._lanes, self._queued = Lanes(), 0
+        self._lanes, self._download_lanes = Lanes(MAX_WORKING_PER_CALLER), Lanes(1)
+        self._queued = 0
 
     async def answer(self, environ: WSGIEnvironment, protocol: Any, request_id: str) -> None:
         if self._queued >= MAX_QUEUED:
@@ -55,7 +57,7 @@ class WsgiThreads:
             protocol.write_bytes(response.status_code, headers, body)
             return
         with closing(response):
-            await self._stream(response, protocol.writer(response.status_code, headers))
+            await self._stream(environ, response, protocol.writer(response.status_code, headers))
 
     def _call(
         self, environ: WSGIEnvironment, request_id: str, leave_lane: Callable[[], object]
@@ -83,10 +85,15 @@ class WsgiThreads:
             self._working.acquire()
             self._aside.release()
 
-    async def _stream(self, response: Response, writer: Any) -> None:
+    async def _stream(self, environ: WSGIEnvironment, response: Response, writer: Any) -> None:
         run, chunks = asyncio.get_running_loop().run_in_executor, response.iter_encoded()
+
+        async def pull() -> bytes | None:
+            async with self._download_lanes.place(environ):
+                return await run(self._download_threads, next, chunks, None)
+
         try:
-            while (chunk := await run(self._download_threads, next, chunks, None)) is not None:
+            while (chunk := await pull()) is not None:
                 # In small pieces, so that the deadline stops a stalled reader and not a slow one.
                 for start in range(0, len(chunk), _WRITE_BYTES):
                     async with asyncio.timeout(WRITE_SECONDS):
