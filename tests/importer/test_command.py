@@ -23,8 +23,8 @@ def sheet(tenant, separator=",", end="\n", number=str, when=None, header=HEADER)
         [tenant.id, "c", "test", "penny", number(1000), number(0), "", "", when, ""],
     ]
     text = io.StringIO()
-    csv.writer(text, delimiter=separator, lineterminator=end).writerows(rows)
-    return text.getvalue()
+    csv.writer(text, delimiter=separator, lineterminator="\n").writerows(rows)
+    return text.getvalue().replace("\n", end)
 
 
 def usage(site, tenant):
