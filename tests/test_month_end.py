@@ -123,7 +123,7 @@ def by_walking_the_ledger(site):
         """SELECT n.id, date_trunc('month', posted_at AT TIME ZONE 'UTC')::date, kind, e.amount,
                   balance_after, coalesce(t.discount, 0), coalesce(t.amount, 1)
            FROM ledger_entries e JOIN tenants n USING (tenant)
-           LEFT JOIN topups t ON t.id = e.topup_id ORDER BY e.id"""
+           LEFT JOIN topups t ON t.tenant = e.tenant AND t.id = e.topup_id ORDER BY e.id"""
     ):
         if kind == "topup":
             moved[tenant, month].update(paid=amount - discount, promotional=discount)
