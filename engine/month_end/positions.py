@@ -230,7 +230,9 @@ def _store(database: Database, month: date, position: Position, upto: dict[int, 
     with database.transaction() as tx:
         # Another worker may have come first.
         if tx.scalar(mark.returning(StoredMonth.month)):
+            # Without its last clause Citus would write this with COPY, which row security forbids.
             tx.plain.run(
-                "INSERT INTO month_ends SELECT * FROM json_populate_recordset(NULL::month_ends, %s)",
+                """INSERT INTO month_ends SELECT * FROM json_populate_recordset(NULL::month_ends, %s)
+                   ON CONFLICT DO NOTHING""",
                 [as_json(rows)],
             )
