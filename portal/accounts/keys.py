@@ -11,6 +11,7 @@ from engine.core.database import Database, Tx
 from engine.core.models.tenants import Tenant
 from engine.core.paging import Page, Window, bad_cursor, keyset, page_of
 from engine.core.periods import utcnow
+from engine.core.queries import among
 from engine.errors import Invalid, NotFound
 from engine.tenants.tenants import clean_name
 from portal.accounts.models import ApiKey
@@ -106,7 +107,7 @@ def read_live(tx: Tx, secrets_given: Iterable[str]) -> dict[str, Key]:
         _live(None)
         .add_columns(Tenant.id)
         .outerjoin(Tenant, Tenant.key == ApiKey.tenant_key)
-        .where(ApiKey.digest.in_(by_digest))
+        .where(among(ApiKey.digest, by_digest))
     )
     return {
         by_digest[key.digest]: Key(
