@@ -1,4 +1,4 @@
-FROM python:3.12-slim AS build
+FROM python:3.15-slim AS build
 WORKDIR /src
 RUN python -m venv /opt/turnledger
 COPY requirements.lock .
@@ -6,7 +6,7 @@ RUN /opt/turnledger/bin/pip install --no-cache-dir -r requirements.lock
 COPY . .
 RUN /opt/turnledger/bin/pip install --no-cache-dir --no-deps .
 
-FROM python:3.12-slim
+FROM python:3.15-slim
 COPY --from=build /opt/turnledger /opt/turnledger
 ENV PATH=/opt/turnledger/bin:$PATH
 RUN useradd --system --create-home turnledger

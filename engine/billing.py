@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
-from typing import Any, TypeAlias, cast
+from typing import Any, cast
 
 import msgspec
 
@@ -31,7 +31,7 @@ from engine.tenants import wallets
 from engine.tenants.cache import KnownTenant, TenantCache
 from engine.tenants.tenants import no_such_tenant
 
-Parser: TypeAlias = Callable[[bytes, datetime], Item]
+type Parser = Callable[[bytes, datetime], Item]
 
 log = logging.getLogger(__name__)
 

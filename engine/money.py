@@ -3,11 +3,10 @@
 import re
 from dataclasses import dataclass
 from decimal import Context, Decimal
-from typing import TypeAlias
 
 from engine.errors import Invalid
 
-Nanos: TypeAlias = int
+Nanos = int
 
 UNIT: Nanos = 10**9
 MAX_NANOS: Nanos = 2**63 - 1

@@ -1,7 +1,6 @@
 """What becomes of each turn, event, hold and release."""
 
 from datetime import datetime
-from typing import TypeAlias
 
 from msgspec import Struct
 
@@ -42,7 +41,7 @@ class Refused(Struct, frozen=True, gc=False):
     unpaid: bool = False
 
     @classmethod
-    def because(cls, problem: Problem) -> "Refused":
+    def because(cls, problem: Problem) -> Refused:
         return cls(problem.code, problem.detail, problem.field)
 
 
@@ -68,6 +67,7 @@ class Locked(Struct, frozen=True, gc=False):
     """Another transaction has the wallet, and the caller chose not to wait."""
 
 
-DebitOutcome: TypeAlias = Billed | Duplicate | Refused
-GuardOutcome: TypeAlias = Held | Taken | Released | Refused
-Outcome: TypeAlias = DebitOutcome | GuardOutcome
+# Plain unions, so that a caller can give them to `isinstance`.
+DebitOutcome = Billed | Duplicate | Refused
+GuardOutcome = Held | Taken | Released | Refused
+Outcome = DebitOutcome | GuardOutcome

@@ -220,7 +220,7 @@ _ROUTES = {
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
-    server: "MockProvider"
+    server: MockProvider
 
     def handle(self) -> None:
         with contextlib.suppress(ConnectionError):
@@ -297,7 +297,7 @@ class MockProvider(ThreadingHTTPServer):
         self.scripts: deque[Script] = deque()
         self.requests: deque[Json] = deque(maxlen=1000)
 
-    def __enter__(self) -> "MockProvider":
+    def __enter__(self) -> MockProvider:
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
         return self
 

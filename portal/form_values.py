@@ -68,7 +68,7 @@ def day(text: str, field: str) -> date:
             ).date()
             for default, first in [(datetime.min, False), (datetime.max, True)]  # noqa: DTZ901
         }
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         readings = set()
     if len(readings) != 1:
         raise Invalid(f"“{text[:50]}” is not clearly one date; write it like 2026-11-30", field)

@@ -3,7 +3,6 @@
 import hmac
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
 
 from engine import upkeep
 from engine.admin import schema
@@ -15,10 +14,8 @@ from engine.errors import Misconfigured
 from portal.accounts.keys import KeyCache
 from portal.accounts.vault import Vault, deployment_secret
 from portal.settings import Settings, url_variable
-
-if TYPE_CHECKING:
-    from engine.stripe_api.account import StripeAccount, StripeSettings
-    from sandbox.server import StandIn
+lazy from engine.stripe_api.account import StripeAccount, StripeSettings
+lazy from sandbox.server import TRIAL_CODE, StandIn
 
 
 class Runtime:
@@ -78,18 +75,13 @@ class Runtime:
             return "whsec_sandbox"
         return self.settings.stripe_webhook_secret
 
-    def start_stand_in(self, endpoint: str | None = None) -> "StandIn":
-        from sandbox.server import StandIn
-
+    def start_stand_in(self, endpoint: str | None = None) -> StandIn:
         currency = self.deployment.currency.code
         self._stand_in = StandIn(self.payments.url, self._webhook_secret, currency, endpoint)
         self.settings = replace(self.settings, stand_in_url=self._stand_in.url)
         return self._stand_in
 
-    def stripe_settings(self) -> "StripeSettings":
-        from engine.stripe_api.account import StripeSettings
-        from sandbox.server import TRIAL_CODE
-
+    def stripe_settings(self) -> StripeSettings:
         settings = self.settings
         key, codes = settings.stripe_key, settings.promotion_codes
         if self.deployment.sandbox:
@@ -100,10 +92,7 @@ class Runtime:
         return StripeSettings(key, self._webhook_secret, url, settings.stripe_tax, codes)
 
     @cached_property
-    def stripe_account(self) -> "StripeAccount":
-        # The Stripe SDK is slow to import, and most commands never call it.
-        from engine.stripe_api.account import StripeAccount
-
+    def stripe_account(self) -> StripeAccount:
         collect = partial(upkeep.collect_unpaid_of, self.payments_billing)
         return StripeAccount(self.payments, self.deployment, self.stripe_settings(), collect)
 

@@ -74,7 +74,7 @@ def _coerce(value: Any, hint: Any, path: str) -> Any:
     origin, args = typing.get_origin(hint), typing.get_args(hint)
     if origin is typing.NotRequired:
         return _coerce(value, args[0], path)
-    if origin in (typing.Union, types.UnionType):
+    if origin is typing.Union:
         refusals = []
         for option in args:
             try:

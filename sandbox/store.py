@@ -5,12 +5,12 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any
 
 import psycopg
 from psycopg.types.json import Jsonb
 
-Object: TypeAlias = dict[str, Any]
+type Object = dict[str, Any]
 
 
 class Refusal(Exception):

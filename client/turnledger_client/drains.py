@@ -12,7 +12,7 @@ from collections.abc import Callable
 class Drain:
     """One stream, from its first byte until its turn is settled."""
 
-    def __init__(self, drains: "Drains", owner: object, cut: Callable[[], None]) -> None:
+    def __init__(self, drains: Drains, owner: object, cut: Callable[[], None]) -> None:
         self.owner, self.cut, self.settled = owner, cut, threading.Event()
         self.deadline: float | None = None
         self._drains = drains

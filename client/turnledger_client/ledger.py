@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self
 
 from turnledger_client import integrations
 from turnledger_client.metering.meter import EventIds, Meter
@@ -18,8 +18,6 @@ from turnledger_client.runtime import Runtime
 from turnledger_client.spool import Kind, Spool, default_root
 from turnledger_client.transport import Json, Transport, normal_url, without_none
 from turnledger_client.turn import Turn, warn_of_estimate
-
-Client = TypeVar("Client")
 
 
 def settings(url: str | None, api_key: str | None) -> tuple[str, str]:
@@ -69,7 +67,7 @@ class Turnledger:
         """A context manager for the app's own calls, which no tenant pays for."""
         return Block(None)
 
-    def wrap(
+    def wrap[Client](
         self,
         client: Client,
         tenant: str | None = None,

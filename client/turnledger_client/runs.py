@@ -9,12 +9,9 @@ import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any, ParamSpec, Self, TypeVar, cast
+from typing import Any, Self, cast
 
 from turnledger_client.names import checked_tags, is_name
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 log = logging.getLogger("turnledger")
 
@@ -29,9 +26,9 @@ class Payer:
     tenant: str
     user: str | None = None
     tags: tuple[str, ...] = ()
-    runs: tuple["Run", ...] = ()
+    runs: tuple[Run, ...] = ()
 
-    def inside(self, outer: "Payer | None") -> "Payer":
+    def inside(self, outer: Payer | None) -> Payer:
         """Add the end user, tags and runs of an enclosing block, if it is the same tenant's."""
         if outer is None or outer.tenant != self.tenant:
             return self
@@ -65,7 +62,7 @@ class Block:
     async def __aexit__(self, *error: object) -> None:
         self.__exit__(*error)
 
-    def bind(self, function: Callable[P, T]) -> Callable[P, T]:
+    def bind[**P, T](self, function: Callable[P, T]) -> Callable[P, T]:
         """Make a function run inside this block, in whichever thread or task calls it."""
 
         def call(*args: P.args, **kwargs: P.kwargs) -> T:

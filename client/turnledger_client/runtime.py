@@ -5,14 +5,11 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
-from typing import TypeVar
 
 from turnledger_client.drains import Drains
 from turnledger_client.sender import SpoolSender
 from turnledger_client.spool import Spool
 from turnledger_client.transport import Transport
-
-T = TypeVar("T")
 
 _MAX_THREADS = 64
 _TOLERATED_SKEW_SECONDS = 60
@@ -36,7 +33,7 @@ class Runtime:
         self.sender.flush()
         self.transport.close()
 
-    async def offload(self, work: Callable[[], T]) -> T:
+    async def offload[T](self, work: Callable[[], T]) -> T:
         """Run blocking code in a thread. It runs to its end even if the caller is cancelled."""
         return await asyncio.shield(asyncio.wrap_future(self.threads.submit(work)))
 

@@ -153,7 +153,7 @@ class Spool:
     def _scan(self, prefix: str, suffixes: tuple[str, ...]) -> Iterator[Entry]:
         try:
             names = sorted(os.listdir(self.folder))
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             return
         for name in names:
             if name.startswith(prefix) and name.endswith(suffixes):

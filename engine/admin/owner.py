@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 import psycopg
 from sqlalchemy import NullPool, exc
@@ -17,7 +16,6 @@ SCHEMA_LOCK = "hashtext('turnledger schema')"
 _PATIENCE_SECONDS = 1800
 _BLOCKED = (psycopg.errors.LockNotAvailable, psycopg.errors.DeadlockDetected)
 
-T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +47,7 @@ def as_owner(url: str) -> Iterator[Tx]:
         ) from error
 
 
-def between_debits(tx: Tx, change: Callable[[], T]) -> T:
+def between_debits[T](tx: Tx, change: Callable[[], T]) -> T:
     """Make a change that locks tables, at a moment when no debit is under way.
 
     A request for a lock holds up everyone behind it. So if a long reader is in the way, this

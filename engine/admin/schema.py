@@ -6,6 +6,10 @@ from decimal import Decimal
 from pathlib import Path
 
 from sqlalchemy import delete, select
+lazy from alembic import command
+lazy from alembic.config import Config
+lazy from alembic.script import ScriptDirectory
+lazy from babel.numbers import is_currency
 
 from engine.admin import citus, pins, roles
 from engine.admin.owner import as_owner, between_debits
@@ -16,6 +20,7 @@ from engine.core.models.prices import PriceBookVersion
 from engine.errors import Conflict, Invalid, Misconfigured
 from engine.money import Nanos
 from engine.pricing import rate_cards
+lazy from engine.pricing import catalogue, changes
 
 # A wheel carries the migrations inside the package; a checkout has them beside it.
 _PACKAGE = Path(__file__).parents[1]
@@ -56,11 +61,6 @@ def _too_new(found: str) -> Misconfigured:
 
 
 def migrate(tx: Tx, target: str = "head") -> None:
-    # Alembic is slow to import, and only the owner's commands need it.
-    from alembic import command
-    from alembic.config import Config
-    from alembic.script import ScriptDirectory
-
     config = Config(attributes={"connection": tx.connection()})
     config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
     command.upgrade(config, target)
@@ -75,8 +75,6 @@ def migrate(tx: Tx, target: str = "head") -> None:
 
 def upgrade(tx: Tx) -> tuple[str, str]:
     """Bring a database that is in use up to date. Returns its revisions before and after."""
-    from engine.pricing import catalogue, changes
-
     before, latest = revision(tx), known_revisions()[-1]
     if before is None or before == latest:
         check_current(tx)
@@ -105,10 +103,6 @@ def initialise(
     currency: str,
 ) -> None:
     """Create the roles and schema, stamp the deployment, and load the price catalogue."""
-    from babel.numbers import is_currency
-
-    from engine.pricing import catalogue, changes
-
     if not is_currency(currency := currency.strip().upper()):
         raise Invalid("the currency must be an ISO 4217 code such as USD", "currency")
     with as_owner(url) as tx:

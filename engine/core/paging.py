@@ -2,14 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from sqlalchemy import Select, SQLColumnExpression, asc, desc, literal, tuple_
 
 from engine.errors import Invalid
-
-T = TypeVar("T")
-S = TypeVar("S", bound=Select[*tuple[Any, ...]])
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +38,7 @@ class Window:
 
 
 @dataclass(frozen=True, slots=True)
-class Page(Generic[T]):
+class Page[T]:
     """Newest first, with the cursors that lead on from either end."""
 
     rows: list[T]
@@ -49,7 +46,7 @@ class Page(Generic[T]):
     newer: str | None = None
 
 
-def keyset(
+def keyset[S: Select[*tuple[Any, ...]]](
     query: S,
     window: Window,
     order: Sequence[SQLColumnExpression[Any]],
@@ -68,7 +65,7 @@ def bad_cursor() -> Invalid:
     return Invalid("cursor must be the `next` of an earlier answer", "cursor")
 
 
-def page_of(found: list[T], window: Window, cursor_of: Callable[[T], str]) -> Page[T]:
+def page_of[T](found: list[T], window: Window, cursor_of: Callable[[T], str]) -> Page[T]:
     """`found` is up to `limit + 1` rows, in the window's order."""
     rows, more, resumed = found[: window.limit], len(found) > window.limit, bool(window.cursor)
     if not rows:

@@ -9,14 +9,14 @@ import re
 import select
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any
 
 import psycopg
 from psycopg import pq
 from psycopg.adapt import PyFormat, Transformer
 
-Params: TypeAlias = Sequence[Any] | Mapping[str, Any] | None
-_Statement: TypeAlias = tuple[bytes, tuple[int, ...] | None]
+type Params = Sequence[Any] | Mapping[str, Any] | None
+type _Statement = tuple[bytes, tuple[int, ...] | None]
 
 _PLACEHOLDER = re.compile(r"%(?:%|s|\((\w+)\)s)")
 

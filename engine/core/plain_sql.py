@@ -40,7 +40,7 @@ class Queued:
 
     __slots__ = ("_plain", "fetched", "statement")
 
-    def __init__(self, plain: "PlainSql", sql: str, params: Params) -> None:
+    def __init__(self, plain: PlainSql, sql: str, params: Params) -> None:
         self._plain, self.statement = plain, (sql, params)
         self.fetched: list[Any] = []
 

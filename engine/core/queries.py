@@ -1,14 +1,11 @@
 """Small pieces that many SQLAlchemy queries share."""
 
 from collections.abc import Iterable
-from typing import TypeVar
 
 from sqlalchemy import ARRAY, ColumnElement, any_, literal
 from sqlalchemy.orm import QueryableAttribute
 
-T = TypeVar("T")
 
-
-def among(column: QueryableAttribute[T], values: Iterable[T]) -> ColumnElement[bool]:
+def among[T](column: QueryableAttribute[T], values: Iterable[T]) -> ColumnElement[bool]:
     """Like `in_`, for thousands of values: they travel as one parameter."""
     return column == any_(literal(list(values), ARRAY(column.type)))

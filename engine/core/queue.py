@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 from datetime import datetime, timedelta
-from typing import TypeVar
 
 from sqlalchemy import ColumnElement, func, inspect, select, update
 from sqlalchemy.orm import Mapped, mapped_column
@@ -29,14 +28,11 @@ class Queued(Base):
     problem: Mapped[str | None]
 
 
-Row = TypeVar("Row", bound=Queued)
-
-
 def growing_wait(attempt: int) -> timedelta:
     return timedelta(seconds=min(2 * attempt**3, _LONGEST_WAIT_SECONDS))
 
 
-def work_through(
+def work_through[Row: Queued](
     database: Database,
     model: type[Row],
     work: Callable[[Row], object],
@@ -67,13 +63,13 @@ def work_through(
             _change(database, row, next_attempt_at=None)
 
 
-def claim(database: Database, row: Row) -> Row | None:
+def claim[Row: Queued](database: Database, row: Row) -> Row | None:
     """The row as it is now, or None if someone else has taken or finished it since it was read."""
     lease = func.now() + LEASE
     return _change(database, row, attempt=row.attempt + 1, next_attempt_at=lease)
 
 
-def _change(database: Database, row: Row, **values: object) -> Row | None:
+def _change[Row: Queued](database: Database, row: Row, **values: object) -> Row | None:
     """`attempt` rises with every claim, so only the latest claimant's change takes effect."""
     model, state = type(row), inspect(row)
     key = zip(state.mapper.primary_key, state.identity or (), strict=True)

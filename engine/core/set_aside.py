@@ -4,7 +4,6 @@ so that one bad item never stops the rest."""
 import logging
 from collections.abc import Callable, Collection, Iterable, Sequence
 from datetime import timedelta
-from typing import TypeVar
 
 from sqlalchemy import delete, func, inspect, select
 from sqlalchemy.dialects.postgresql import insert
@@ -17,7 +16,6 @@ RETRY_AFTER = timedelta(minutes=10)
 # An item that is still there fails again at each try. One that has not, for this long, is gone.
 _FORGET_AFTER = timedelta(days=1)
 
-T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +45,7 @@ def resting(tx: Tx, job: str) -> set[tuple[int, str]]:
     return {item for item, too_soon in noted(tx, job).items() if too_soon}
 
 
-def each(
+def each[T](
     database: Database,
     job: str,
     items: Iterable[T],

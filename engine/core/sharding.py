@@ -6,11 +6,8 @@ server both change nothing: the statement runs once, for all its tenants.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import TypeVar
 
 from engine.core.database import Database, Tx
-
-T = TypeVar("T")
 
 # The first argument of the database's own functions, which Citus routes by.
 ROUTE = "%(route)s::int"
@@ -21,19 +18,23 @@ def of(column: str) -> str:
     return f"coalesce({ROUTE}, {column})"
 
 
-def _groups(distributed: bool, items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+def _groups[T](
+    distributed: bool, items: Iterable[T], key: Callable[[T], Hashable]
+) -> list[list[T]]:
     groups: dict[Hashable, list[T]] = {}
     for item in items:
         groups.setdefault(key(item) if distributed else None, []).append(item)
     return list(groups.values())
 
 
-def apart(database: Database, items: Iterable[T], tenant: Callable[[T], Hashable]) -> list[list[T]]:
+def apart[T](
+    database: Database, items: Iterable[T], tenant: Callable[[T], Hashable]
+) -> list[list[T]]:
     """The groups that should each have a transaction, so that none commits on two workers."""
     return _groups(database.distributed, items, tenant)
 
 
-def each(tx: Tx, items: Iterable[T], tenant_key: Callable[[T], int]) -> Iterator[list[T]]:
+def each[T](tx: Tx, items: Iterable[T], tenant_key: Callable[[T], int]) -> Iterator[list[T]]:
     """The groups that one statement may span. Statements are routed to the group in hand."""
     for group in _groups(tx.plain.distributed, items, tenant_key):
         route_to(tx, tenant_key(group[0]))

@@ -1,7 +1,7 @@
 """Reading JSON into typed requests, with errors that name the field at fault."""
 
 import re
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Raw
@@ -12,11 +12,10 @@ _NAME = r"^(?=\s*\S)[^\x00-\x1f\x7f-\x9f]*$(?!\n)"
 _NAME_RULE = "must be 1 to 255 characters, not blank, with no control characters"
 Name = Annotated[str, Meta(min_length=1, max_length=255, pattern=_NAME)]
 
-T = TypeVar("T")
 _DECODERS: dict[type, msgspec.json.Decoder[Any]] = {}
 
 
-def decode(body: bytes | Raw, kind: type[T]) -> T:
+def decode[T](body: bytes | Raw, kind: type[T]) -> T:
     """Parse and validate JSON. The error names the field at fault."""
     decoder = _DECODERS.get(kind) or _DECODERS.setdefault(kind, msgspec.json.Decoder(kind))
     try:

@@ -7,7 +7,6 @@ import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TypeVar
 from urllib.parse import quote, quote_plus
 
 from sqlalchemy import ColumnElement, delete, exists, inspect, select, tuple_
@@ -24,8 +23,6 @@ from engine.tenants import wallets
 PSEUDONYM = re.compile(r"erased-[0-9a-f]{16}")
 ROWS_AT_A_TIME = 200
 
-M = TypeVar("M", bound=Base)
-
 
 @dataclass(slots=True)
 class Erasure:
@@ -41,7 +38,7 @@ class Erasure:
     @classmethod
     def begin(
         cls, database: Database, tenant: Tenant, user: str | None, progress: Callable[[int], object]
-    ) -> "Erasure":
+    ) -> Erasure:
         new = insert(UnfinishedErasure).values(tenant_key=tenant.key, salt=secrets.token_bytes(32))
         with database.transaction() as tx:
             tx.execute(new.on_conflict_do_nothing())
@@ -87,7 +84,7 @@ class Erasure:
             sharding.route_to(tx, self.tenant.key)
             yield tx
 
-    def rewrite(
+    def rewrite[M: Base](
         self,
         model: type[M],
         which: ColumnElement[bool],

@@ -27,7 +27,7 @@ class Asked(Struct, gc=False):
     month_end: date
 
     @classmethod
-    def about(cls, tenant_key: int, users: list[str], today: date) -> "Asked":
+    def about(cls, tenant_key: int, users: list[str], today: date) -> Asked:
         return cls(tenant_key, users, today, month_of(today), next_month(month_of(today)))
 
 

@@ -2,14 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import TypeAlias
 
 from msgspec import Struct
 
 from engine.core.plain_sql import as_json
 
 # A tenant's key and an event id.
-Key: TypeAlias = tuple[int, str]
+type Key = tuple[int, str]
 
 # SQL for the parameter `keys` as a table `k`: each tenant `t`, with its event `ids`.
 KEYS = "json_to_recordset(%(keys)s::json) AS k (t int, ids text[])"

@@ -1,7 +1,7 @@
 """What apps send. These types validate requests and generate the API reference."""
 
 from datetime import UTC, datetime, timedelta
-from typing import Annotated, TypeAlias
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Raw, Struct
@@ -126,7 +126,7 @@ class Report(Struct, gc=False):
     unreadable: str | None = None
 
 
-Item: TypeAlias = Report | HoldRequest | Release
+type Item = Report | HoldRequest | Release
 
 
 def _tags(tags: tuple[str, ...] | None) -> tuple[str, ...] | None:

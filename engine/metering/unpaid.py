@@ -56,7 +56,7 @@ class KeptTurn(Struct):
     reported_at: datetime | None = None
 
     @classmethod
-    def of(cls, row: NewUsage, report: Report, place: int) -> "KeptTurn":
+    def of(cls, row: NewUsage, report: Report, place: int) -> KeptTurn:
         return cls(Stored(VERSION, row, report.uncharged), place)
 
 
@@ -83,7 +83,7 @@ def look_up(tx: Tx, keys: Iterable[Key]) -> dict[Key, KeptTurn]:
     ).rows:
         try:
             stored = read(text)
-        except (ValueError, msgspec.MsgspecError):
+        except ValueError, msgspec.MsgspecError:
             stored = None
         found[tenant_key, event_id] = KeptTurn(stored, *stamps)
     return found

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec.structs import asdict, replace
 from sqlalchemy import insert, select, update
@@ -21,9 +21,7 @@ from engine.pricing.book import Edition
 from engine.pricing.listing import Listed, PriceState
 from engine.pricing.rates import Terms
 from engine.pricing.versions import in_force
-
-if TYPE_CHECKING:
-    from engine.pricing.catalogue import Entry
+lazy from engine.pricing.catalogue import Entry
 
 # A change starts this long after it is written, so that it has committed, and every process
 # can see it, by the time it applies.
@@ -157,7 +155,7 @@ def withdraw(tx: Tx, table: str, number: int) -> Price | Meter | ExchangeRate | 
 class Change:
     """`before` is empty for a new model. `overridden` says that the operator's price wins."""
 
-    entry: "Entry"
+    entry: Entry
     before: list[Terms]
     overridden: bool
 
@@ -174,7 +172,7 @@ class Change:
 
 
 def sync_catalogue(
-    tx: Tx, entries: Iterable["Entry"], *, apply: bool, only_additions: bool = False
+    tx: Tx, entries: Iterable[Entry], *, apply: bool, only_additions: bool = False
 ) -> list[Change]:
     """What the catalogue changes. With `apply`, those changes hold from a few seconds on."""
     entries = list(entries)
@@ -199,7 +197,7 @@ def sync_catalogue(
     return changes
 
 
-def _listed_price(entry: "Entry", start: datetime) -> Price:
+def _listed_price(entry: Entry, start: datetime) -> Price:
     return Price(
         provider=entry.provider,
         model=entry.model,

@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from enum import StrEnum, auto
-from typing import Generic, TypeVar
 
 from sqlalchemy import Select, func, or_, select, tuple_
 
@@ -20,8 +19,6 @@ from engine.pricing.rates import Rates
 from engine.pricing.versions import Version, in_force
 from engine.usage import tiers
 
-Row = TypeVar("Row", Price, Meter, ExchangeRate)
-
 
 class PriceState(StrEnum):
     IN_FORCE = auto()
@@ -30,13 +27,16 @@ class PriceState(StrEnum):
     WITHDRAWN = auto()
 
 
+type Priced = Price | Meter | ExchangeRate
+
+
 @dataclass(frozen=True, slots=True)
-class Listed(Generic[Row]):
+class Listed[Row: Priced]:
     row: Row
     state: PriceState
 
 
-def _by_history(
+def _by_history[Row: Priced](
     book: Edition, rows: Sequence[Row], name_of: Callable[[Row], Hashable], now: datetime
 ) -> list[Listed[Row]]:
     """Each row's state among the rows of the same name."""

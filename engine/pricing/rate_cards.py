@@ -51,7 +51,7 @@ class Card:
     meters: Mapping[str, Decimal]
 
     @classmethod
-    def of(cls, row: RateCard) -> "Card":
+    def of(cls, row: RateCard) -> Card:
         models = {key: Markup(Decimal(value)) for key, value in row.models.items()}
         meters = {name: Decimal(value) for name, value in row.meters.items()}
         return cls(row.id, row.name, row.pinned_at, Markup(row.markup), row.minimum, models, meters)

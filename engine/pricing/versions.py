@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from datetime import UTC, date, datetime, timedelta
 from functools import cached_property
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from engine.pricing.rates import Rates
 from engine.usage import providers, tiers
@@ -14,10 +14,7 @@ class _Dated(Protocol):
     def effective_from(self) -> datetime: ...
 
 
-D = TypeVar("D", bound=_Dated)
-
-
-def in_force(history: Sequence[D], at: datetime) -> D:
+def in_force[D: _Dated](history: Sequence[D], at: datetime) -> D:
     """The latest item that had begun. The first also covers the time before it."""
     for item in reversed(history):
         if item.effective_from <= at:
@@ -61,7 +58,7 @@ def _specificity(rates: Rates) -> tuple[date, bool, int]:
 class SameAs:
     """One dated price that has no rates of its own, and follows another model's."""
 
-    def __init__(self, price_id: int, start: datetime, target: "ModelPrices") -> None:
+    def __init__(self, price_id: int, start: datetime, target: ModelPrices) -> None:
         self.price_id, self.effective_from, self.target = price_id, start, target
 
 

@@ -8,7 +8,7 @@ import csv
 import io
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any, TypeAlias
+from typing import Any
 
 from sqlalchemy import Select
 from sqlalchemy.dialects.postgresql import psycopg
@@ -26,7 +26,7 @@ from engine.reporting.ledger import Range
 from engine.reporting.model_names import ModelNames
 from engine.usage.counts import MAIN
 
-Reader: TypeAlias = Callable[[], AbstractContextManager[Tx]]
+type Reader = Callable[[], AbstractContextManager[Tx]]
 
 CHUNK = 10_000
 BOM = "\ufeff"

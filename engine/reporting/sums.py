@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple
 
 from sqlalchemy import func, literal, select
 
@@ -15,7 +15,7 @@ from engine.money import Nanos
 from engine.reporting import rollups
 from engine.reporting.filters import FIRST_DAY, NO_USER, Filter
 
-By: TypeAlias = Literal["day", "model", "user", "tag"]
+type By = Literal["day", "model", "user", "tag"]
 
 _FLAGS = ("metered", "estimated", "late", "postpaid")
 

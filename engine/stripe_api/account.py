@@ -95,7 +95,7 @@ class StripeAccount:
         try:
             secret = self.settings.webhook_secret
             event = stripe.Webhook.construct_event(body, signature, secret)
-        except (stripe.SignatureVerificationError, ValueError):
+        except stripe.SignatureVerificationError, ValueError:
             raise Invalid("the Stripe signature does not match", "Stripe-Signature") from None
         verified: Object = event.to_dict()
         return verified

@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from datetime import datetime
-from typing import TypeVar
 
 from sqlalchemy import case, func, select, update
 from sqlalchemy.dialects.postgresql import insert
@@ -16,8 +15,6 @@ from engine.errors import Conflict, Invalid
 from engine.stripe_api.account import StripeAccount
 from engine.stripe_api.errors import CustomerGone
 from engine.stripe_api.objects import TENANT_TAG, Object, every, find, once, since
-
-T = TypeVar("T")
 
 _NO_CARD = {"payment_method": None, "card_label": None}
 
@@ -60,7 +57,7 @@ def ensure(account: StripeAccount, tenant: Tenant) -> str:
         return str(tx.scalar(keep.returning(StripeCustomer.stripe_id)))
 
 
-def using(account: StripeAccount, tenant: Tenant, call: Callable[[str], T]) -> T:
+def using[T](account: StripeAccount, tenant: Tenant, call: Callable[[str], T]) -> T:
     """Call Stripe about the tenant's customer. If that has been deleted there, make another."""
     customer = ensure(account, tenant)
     try:

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime, timedelta
-from typing import Any, TypeAlias
+from typing import Any
 
 import stripe
 
-Object: TypeAlias = dict[str, Any]
+type Object = dict[str, Any]
 
 TOPUP_TAG, INVOICE_TAG, TENANT_TAG = "turnledger_topup", "turnledger_invoice", "turnledger_tenant"
 

@@ -85,11 +85,11 @@ class Counts(Struct, gc=False, omit_defaults=True):
     output: int = 0
     # Parts of the four counts, tool calls and measures. Only seconds have a fraction.
     parts: dict[str, int | Decimal] | None = None
-    other_models: "dict[str, Counts] | None" = None
+    other_models: dict[str, Counts] | None = None
     reported_usd: Decimal | None = None
     # How many calls the counts add up, and those calls where the usage object lists them.
     requests: int = 1
-    calls: "list[Counts] | None" = None
+    calls: list[Counts] | None = None
     # The prompt's real size, where the counts add up several passes over it.
     prompt_size: int = 0
     us_only: bool = False

@@ -8,14 +8,13 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from decimal import ROUND_CEILING, Decimal
-from typing import TypeAlias
 
 from engine.errors import Invalid
 from engine.usage.counts import MAX_COUNT, Counts
 from engine.usage.stated import Stated
 
-Json: TypeAlias = dict[str, object]
-Fields: TypeAlias = "dict[str, str | Fields | Rule]"
+type Json = dict[str, object]
+type Fields = "dict[str, str | Fields | Rule]"
 
 _ATTRIBUTES = frozenset(Stated.__struct_fields__)
 MAX_LISTED = 1000
@@ -35,7 +34,7 @@ class Family:
     # Takes what the object states, the provider's canonical name and the model.
     count: Callable[[Stated, str, str], Counts]
     # A test for objects that have these marks but are of another family, and that family.
-    unless: "tuple[Callable[[Json], bool], Family] | None" = None
+    unless: tuple[Callable[[Json], bool], Family] | None = None
 
 
 def take(source: Json, fields: Fields, into: Stated, path: str = "") -> Stated:
@@ -164,7 +163,7 @@ class Split(Rule):
 
     by: str
     counts: tuple[str, ...]
-    slots: Mapping[str, "str | Rule"]
+    slots: Mapping[str, str | Rule]
 
     def take(self, value: object, into: Stated, path: str) -> None:
         for item in _objects(value, path):

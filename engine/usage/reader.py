@@ -67,9 +67,9 @@ def read_usage(raw: Raw | bytes, provider: str, model: str) -> Reading:
         if usage is None or usage == {}:
             return Reading()
         raise _unknown_shape()
-    except (RecursionError, UnicodeError):
+    except RecursionError, UnicodeError:
         raise Invalid("usage is nested too deeply or is not UTF-8", "usage") from None
-    except (msgspec.DecodeError, ArithmeticError):
+    except msgspec.DecodeError, ArithmeticError:
         raise Invalid("usage holds a number or text that cannot be read", "usage") from None
 
 

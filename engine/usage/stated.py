@@ -41,8 +41,8 @@ class Stated(Struct, gc=False):
     model: str = ""
 
     # Objects within this one, such as the calls of a run or Anthropic's iterations.
-    steps: "list[Stated] | None" = None
-    inner: "Stated | None" = None
+    steps: list[Stated] | None = None
+    inner: Stated | None = None
     # Numbers that no table lists, and listed ones for which no price can be found, by path.
     unknown: dict[str, int | Decimal] | None = None
     unpriced: tuple[str, ...] = ()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from sqlalchemy import select
 from sqlalchemy.dialects.postgresql import insert
+lazy from PIL import Image
 
 from engine.core.database import Tx
 from engine.errors import Invalid
@@ -42,8 +43,6 @@ def save(tx: Tx, name: str, colour: str, logo: bytes | None) -> None:
 
 def as_logo(upload: bytes) -> bytes:
     """Redrawn as a small PNG, so that nothing but pixels is ever served."""
-    from PIL import Image
-
     refusal = Invalid(
         "the logo must be a PNG, JPEG or WebP of at most 1 MiB and 4,000 pixels a side", "logo"
     )
@@ -53,7 +52,7 @@ def as_logo(upload: bytes) -> bytes:
                 raise refusal
             image.thumbnail(_LOGO_BOX)
             image.convert("RGBA").save(png := io.BytesIO(), "PNG")
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+    except OSError, ValueError, SyntaxError, Image.DecompressionBombError:
         raise refusal from None
     return png.getvalue()
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
-from typing import Generic, TypeVar
 
 from sqlalchemy import select
 
@@ -25,9 +24,6 @@ from portal.actions import tenants as tenant_actions
 from portal.actions.actor import Actor
 from portal.importer.tenant_file import Arrival
 
-T = TypeVar("T")
-R = TypeVar("R")
-
 log = logging.getLogger(__name__)
 
 
@@ -36,13 +32,13 @@ class _RolledBack(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Done(Generic[T, R]):
+class Done[T, R]:
     subject: T
     result: R | None = None
     fault: str | None = None
 
 
-def _each(subjects: Sequence[T], work: Callable[[T], R]) -> Iterator[Done[T, R]]:
+def _each[T, R](subjects: Sequence[T], work: Callable[[T], R]) -> Iterator[Done[T, R]]:
     """In order, a few at once. One that fails stops no other."""
 
     def attempt(subject: T) -> Done[T, R]:

@@ -9,6 +9,7 @@ from engine.core.periods import utcnow
 from engine.core.validation import check_name
 from engine.pricing import changes
 from portal.actions.actor import Actor
+lazy from engine.pricing import catalogue
 
 
 def add_price(
@@ -82,9 +83,6 @@ def _moment(at: datetime) -> str:
 
 
 def sync_catalogue(actor: Actor, *, apply: bool) -> list[changes.Change]:
-    # The catalogue is slow to import, and only this action needs it.
-    from engine.pricing import catalogue
-
     with actor.within(None) as tx:
         found = changes.sync_catalogue(tx, catalogue.entries(), apply=apply)
         if found and apply:

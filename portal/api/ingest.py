@@ -115,7 +115,7 @@ def _split_batch(body: bytes) -> list[Raw] | list[bytes]:
         try:
             items = msgspec.convert(json.loads(body), schemas.Batch[Any]).items
             return [json.dumps(item).encode() for item in items]
-        except (ValueError, RecursionError, msgspec.ValidationError):
+        except ValueError, RecursionError, msgspec.ValidationError:
             raise invalid from None
 
 
@@ -174,7 +174,7 @@ class Ingest:
             outcomes.insert(index, outcome)
         return outcomes
 
-    def _give_up(self, waiter: "asyncio.Future[list[Outcome]]") -> None:
+    def _give_up(self, waiter: asyncio.Future[list[Outcome]]) -> None:
         self._runtime.ingest.hang_up_stalled(_ANSWER_SECONDS - 1)
         if not waiter.done():
             waiter.set_exception(errors.Unavailable("the commit was not confirmed in time"))

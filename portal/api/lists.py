@@ -13,7 +13,7 @@ from engine.errors import NotFound
 from engine.metering.requests import Request
 from engine.money import plain
 from engine.pricing import listing
-from engine.pricing.listing import Listed, PriceState
+from engine.pricing.listing import Listed, Priced, PriceState
 from engine.reporting import business
 from portal.actions import prices
 from portal.api import read, schemas
@@ -53,9 +53,9 @@ class Withdrawn(Struct):
     withdrawn: bool
 
 
-def _latest_first(
-    found: Sequence[Listed[listing.Row]], query: schemas.Paging
-) -> tuple[list[Listed[listing.Row]], str | None]:
+def _latest_first[Row: Priced](
+    found: Sequence[Listed[Row]], query: schemas.Paging
+) -> tuple[list[Listed[Row]], str | None]:
     before = Window(query.limit, query.cursor).key(1)
     rest = [each for each in found if before is None or each.row.id < before[0]]
     shown = sorted(rest, key=lambda each: -each.row.id)[: query.limit]

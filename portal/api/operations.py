@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from flask import Blueprint, Response, request
@@ -62,10 +62,8 @@ class Operation:
 
 OPERATIONS: list[Operation] = []
 
-Handler = TypeVar("Handler", bound=Callable[[Call, Any], tuple[int, Any]])
 
-
-def operation(
+def operation[Handler: Callable[[Call, Any], tuple[int, Any]]](
     route: str, scope: str, takes: Any, gives: dict[int, Any], *, whole_deployment: bool = False
 ) -> Callable[[Handler], Handler]:
     """The handler's docstring is the summary. It returns a status and a body."""

@@ -1,7 +1,7 @@
 """Bodies of the API beyond the engine's own requests. The reference is generated from them."""
 
 from datetime import date, datetime
-from typing import Annotated, Generic, Literal, TypeVar
+from typing import Annotated, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType, field
 
@@ -10,8 +10,6 @@ from engine.core.validation import Name
 from engine.invoicing.invoices import InvoiceState
 from engine.metering.requests import MAX_BATCH, Moment, Request
 from engine.tenants.tenants import ID_PATTERN
-
-T = TypeVar("T")
 
 Amount = Annotated[
     str,
@@ -27,7 +25,7 @@ StripeCustomer = Annotated[
 ]
 
 
-class Batch(Request, Generic[T]):
+class Batch[T](Request):
     """Each item is answered as if it came alone, in order."""
 
     items: Annotated[list[T], Meta(max_length=MAX_BATCH)]
@@ -240,7 +238,7 @@ class HoldReleased(Struct):
     released: bool
 
 
-class Listing(Struct, Generic[T]):
+class Listing[T](Struct):
     data: list[T]
     next: str | None
 

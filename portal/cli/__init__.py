@@ -1,4 +1,4 @@
-"""The `turnledger` program. Commands import what they need when they run, so `--help` is quick."""
+"""The `turnledger` program. Commands import lazily, so `--help` is quick."""
 
 from typing import Any
 

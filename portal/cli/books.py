@@ -6,6 +6,12 @@ import click
 
 from engine.errors import Invalid
 from portal.cli import session
+lazy from engine.audit import verify
+lazy from engine.audit.reconcile import STEPS, reconcile
+lazy from engine.core.periods import month_of, parse_month, utcnow
+lazy from engine.invoicing import closing
+lazy from engine.reporting import digest
+lazy from engine.tenants import tenants
 
 _tenant = click.option("--tenant", "tenant_id", help="Only this tenant.")
 
@@ -14,12 +20,8 @@ _tenant = click.option("--tenant", "tenant_id", help="Only this tenant.")
 @_tenant
 @click.option("--entry", type=click.IntRange(0), help="With --digest: the statement's last entry.")
 @click.option("--digest", "expected", help="Also check the digest on a customer's statement.")
-def verify(tenant_id: str | None, entry: int | None, expected: str | None) -> None:
+def verify_command(tenant_id: str | None, entry: int | None, expected: str | None) -> None:
     """Audit the books. Exit 1 names the first bad row of each tenant."""
-    from engine.audit import verify
-    from engine.reporting import digest
-    from engine.tenants import tenants
-
     if (entry is None) != (expected is None) or (expected and not tenant_id):
         raise Invalid("to check a statement, give --tenant, --entry and --digest together")
     with session.connected() as runtime:
@@ -48,10 +50,6 @@ def verify(tenant_id: str | None, entry: int | None, expected: str | None) -> No
 @_tenant
 def close(period: str, tenant_id: str | None) -> None:
     """Close a month for postpaid tenants. The worker sends the invoices to Stripe."""
-    from engine.core.periods import month_of, parse_month, utcnow
-    from engine.invoicing import closing
-    from engine.tenants import tenants
-
     month, now = parse_month(period, "--period"), utcnow()
     closed = failed = 0
     with session.connected() as runtime:
@@ -76,11 +74,8 @@ def close(period: str, tenant_id: str | None) -> None:
 
 
 @click.command()
-def reconcile() -> None:
+def reconcile_command() -> None:
     """Compare rollups, invoices, wallets and Stripe with the books. Exit 0 means that all agree."""
-    from engine.audit.reconcile import STEPS, reconcile
-    from engine.core.periods import utcnow
-
     with session.connected() as runtime:
         with session.progress("Comparisons made", STEPS) as advance:
             report = reconcile(runtime.stripe_account, utcnow(), advance)
@@ -101,4 +96,4 @@ def reconcile() -> None:
     sys.exit(1 if report.drifts or report.unchecked else 0)
 
 
-COMMANDS = [verify, close, reconcile]
+COMMANDS = [verify_command, close, reconcile_command]

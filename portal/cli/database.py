@@ -1,33 +1,33 @@
 """Commands that the schema owner runs."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from portal.cli import session
 from portal.cli.secret_key import encrypt_secrets
-
-if TYPE_CHECKING:
-    from portal.local.cluster import Cluster
-    from portal.settings import Settings
+lazy from engine.admin import roles, schema
+lazy from engine.admin.backup import backup, restore
+lazy from engine.admin.citus import distribute
+lazy from engine.admin.owner import as_owner
+lazy from engine.core.roles import ROLES
+lazy from engine.money import parse_amount, parse_decimal
+lazy from portal.local.cluster import Cluster
+lazy from portal.settings import Settings, url_variable
 
 _MODES = click.Choice(["sandbox", "stripe-test", "stripe-live"], case_sensitive=False)
 DEFAULT_TERMS = {"markup": "1.25", "minimum_charge": "0.001", "currency": "USD"}
 
 
 def initialise(
-    settings: "Settings",
-    cluster: "Cluster | None",
+    settings: Settings,
+    cluster: Cluster | None,
     payments: str,
     markup: str,
     minimum_charge: str,
     currency: str,
 ) -> dict[str, str]:
     """Returns the roles' passwords."""
-    from engine.admin import roles, schema
-    from engine.money import parse_amount, parse_decimal
-
     passwords = cluster.passwords() if cluster else roles.new_passwords()
     schema.initialise(
         settings.url("owner"),
@@ -41,11 +41,7 @@ def initialise(
     return passwords
 
 
-def _print_urls(settings: "Settings", passwords: dict[str, str]) -> None:
-    from engine.admin import roles
-    from engine.core.roles import ROLES
-    from portal.settings import url_variable
-
+def _print_urls(settings: Settings, passwords: dict[str, str]) -> None:
     click.echo("Give these to `serve`. They are shown only now.", err=True)
     for role in ROLES:
         url = roles.role_url(settings.url("owner"), role, passwords[role])
@@ -75,9 +71,6 @@ def init(payments: str, markup: str, minimum_charge: str, currency: str) -> None
 @click.command()
 def migrate() -> None:
     """Bring the schema up to date. Several nodes may run this at once."""
-    from engine.admin import schema
-    from engine.admin.owner import as_owner
-
     with session.database() as (settings, cluster):
         with as_owner(settings.url("owner")) as tx:
             before, after = schema.upgrade(tx)
@@ -89,10 +82,8 @@ def migrate() -> None:
 
 @click.command()
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
-def backup(file: Path) -> None:
+def backup_command(file: Path) -> None:
     """Copy the whole database into FILE, from one snapshot."""
-    from engine.admin.backup import backup
-
     with session.database() as (settings, _), session.progress("Bytes copied") as advance:
         backup(settings.url("owner"), file, advance)
     click.echo(
@@ -102,11 +93,8 @@ def backup(file: Path) -> None:
 
 @click.command()
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
-def restore(file: Path) -> None:
+def restore_command(file: Path) -> None:
     """Load a backup into an empty database."""
-    from engine.admin import roles
-    from engine.admin.backup import restore
-
     with session.database(create=True) as (settings, cluster):
         passwords = cluster.passwords() if cluster else roles.new_passwords()
         with session.progress("Bytes loaded") as advance:
@@ -118,11 +106,8 @@ def restore(file: Path) -> None:
 
 
 @click.command()
-def distribute() -> None:
+def distribute_command() -> None:
     """Shard tenant data across a Citus cluster, by tenant."""
-    from engine.admin import schema
-    from engine.admin.citus import distribute
-
     with session.owning() as tx:
         schema.check_current(tx)
         done = distribute(tx)
@@ -147,4 +132,4 @@ def db_stop() -> None:
             cluster.keep_running(False)
 
 
-COMMANDS = [init, migrate, backup, restore, distribute, db_url, db_stop]
+COMMANDS = [init, migrate, backup_command, restore_command, distribute_command, db_url, db_stop]

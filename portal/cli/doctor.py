@@ -5,13 +5,12 @@ import sys
 import click
 
 from portal.cli import session
+lazy from portal.doctor import examine
 
 
 @click.command()
 def doctor() -> None:
     """Check the settings against the database, Stripe and mail. Exit 1 names each fix."""
-    from portal.doctor import examine
-
     fixes = 0
     with session.connected() as runtime:
         for finding in examine(runtime):

@@ -5,6 +5,10 @@ from contextlib import closing
 import click
 
 from portal.cli import session
+lazy from engine.admin import schema
+lazy from engine.core.database import Database
+lazy from engine.tenants import tenants
+lazy from portal.erasure import steps
 
 
 @click.command()
@@ -13,11 +17,6 @@ from portal.cli import session
 @click.option("--apply", is_flag=True, help="Without it, only show what would be erased.")
 def erase(tenant_id: str, user: str | None, apply: bool) -> None:
     """Replace names, emails, end users and tags with pseudonyms. It cannot be undone."""
-    from engine.admin import schema
-    from engine.core.database import Database
-    from engine.tenants import tenants
-    from portal.erasure import steps
-
     with session.database() as (settings, _), closing(Database(settings.url("owner"), 1)) as owner:
         with owner.transaction(read_only=True) as tx:
             schema.check_current(tx)

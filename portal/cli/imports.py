@@ -2,17 +2,19 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+lazy from zoneinfo import ZoneInfo, available_timezones
 
 import click
 
 from engine.errors import Invalid
 from portal.cli import session
-
-if TYPE_CHECKING:
-    from zoneinfo import ZoneInfo
-
-    from portal.importer.run import Import
+lazy from engine.money import format_amount
+lazy from portal.importer import run
+lazy from portal.importer.options import Options
+lazy from portal.importer.run import Import
+lazy from portal.importer.sender import Sender
+lazy from portal.importer.source import Table
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -67,11 +69,6 @@ def import_(
 
     Running it again is safe. Exit 1 means that it stopped, or that a row was refused.
     """
-    from portal.importer import run
-    from portal.importer.options import Options
-    from portal.importer.sender import Sender
-    from portal.importer.source import Table
-
     options = Options(timezone=_zone(timezone), mapped=pairs(maps), **reading)
     sender = None if dry_run else Sender(url, key or "", retry_for, _note)
     with run.opened(file, options, refused) as job:
@@ -96,9 +93,7 @@ def _note(text: str) -> None:
     click.echo(text, err=True)
 
 
-def _zone(name: str | None) -> "ZoneInfo | None":
-    from zoneinfo import ZoneInfo, available_timezones
-
+def _zone(name: str | None) -> ZoneInfo | None:
     if name is None:
         return None
     for known in available_timezones():
@@ -114,9 +109,7 @@ def pairs(maps: tuple[str, ...]) -> dict[str, str]:
     return {column: field for column, _, field in split}
 
 
-def _report(job: "Import", dry_run: bool) -> None:
-    from engine.money import format_amount
-
+def _report(job: Import, dry_run: bool) -> None:
     totals = job.totals
     if dry_run:
         click.echo(f"Dry run: nothing was sent.\nValid: {totals.valid:,}")

@@ -9,15 +9,20 @@ from dataclasses import replace
 from datetime import date, datetime
 from decimal import Decimal
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from engine.errors import Invalid
 from portal.cli import imports, session
-
-if TYPE_CHECKING:
-    from portal.actions.owner_credit import Owner
+lazy from engine.core.validation import check_name
+lazy from engine.money import parse_decimal
+lazy from engine.owner_credit import covered_topups
+lazy from engine.owner_credit.corrections import Order
+lazy from engine.stripe_api.account import check_key
+lazy from portal.actions.owner_credit import Owner
+lazy from portal.importer import tenant_file
+lazy from portal.importer.options import Options
 
 ADMIN_KEY = "TURNLEDGER_STRIPE_ADMIN_KEY"
 _FAULTS_SHOWN = 100
@@ -27,12 +32,8 @@ _DAY = click.DateTime(["%Y-%m-%d", "%Y/%m/%d"])
 
 
 @contextmanager
-def _owner(*, apply: bool) -> Iterator["Owner"]:
+def _owner(*, apply: bool) -> Iterator[Owner]:
     """A dry run only reads Stripe, which the service's own key can do."""
-    from engine.owner_credit import covered_topups
-    from engine.stripe_api.account import check_key
-    from portal.actions.owner_credit import Owner
-
     with session.acting() as actor:
         runtime, key = actor.runtime, os.environ.get(ADMIN_KEY, "").strip()
         if not runtime.deployment.sandbox and (apply or key):
@@ -61,9 +62,6 @@ def move_in(file: Path, apply: bool, maps: tuple[str, ...], **reading: Any) -> N
     The columns are id and name, and optionally email, timezone, billing, rate_card,
     stripe_customer and balance. Running it again is safe.
     """
-    from portal.importer import tenant_file
-    from portal.importer.options import Options
-
     with _owner(apply=apply) as owner:
         currency, options = owner.account.currency, Options(mapped=imports.pairs(maps), **reading)
         arrivals, faults = tenant_file.read(file, options, currency)
@@ -110,8 +108,6 @@ def _finish(failed: dict[str, str], apply: bool) -> None:
 
 
 def _percent(void: bool, reduce: str | None, reprice: bool) -> Decimal | None:
-    from engine.money import parse_decimal
-
     if [void, reduce is not None, reprice].count(True) != 1:
         raise Invalid("give one of --void, --reduce PERCENT and --reprice")
     if reduce is not None:
@@ -153,9 +149,6 @@ def correct(
     **how: Any,
 ) -> None:
     """Give back overcharges, to the wallet or on the next invoice. Running it again is safe."""
-    from engine.core.validation import check_name
-    from engine.owner_credit.corrections import Order
-
     # An empty filter, as from an unset shell variable, must not come to mean every row.
     filters = [("--tenant", tenant_id), ("--model", model), ("--tag", tag)]
     for option, text in [*filters, *(("--event-id", each) for each in event_ids)]:

@@ -1,19 +1,17 @@
 """The command that pins the terms of a rate card."""
 
-from typing import TYPE_CHECKING
-
 import click
 
 from engine.errors import Invalid
 from portal.cli import session
+lazy from engine.admin import pins, schema
+lazy from engine.admin.pins import Terms
+lazy from engine.money import format_amount, parse_amount, parse_decimal, plain
+lazy from engine.pricing import rate_cards
+lazy from portal.accounts import audit_log
 
-if TYPE_CHECKING:
-    from engine.admin.pins import Terms
 
-
-def _described(terms: "Terms") -> dict[str, str]:
-    from engine.money import format_amount, plain
-
+def _described(terms: Terms) -> dict[str, str]:
     return {
         "markup": plain(terms.markup),
         "minimum charge": format_amount(terms.minimum),
@@ -42,11 +40,6 @@ def pin(
     remove: bool,
 ) -> None:
     """Pin terms on a rate card, from now on, or show them. Earlier rows keep theirs."""
-    from engine.admin import pins, schema
-    from engine.money import parse_amount, parse_decimal
-    from engine.pricing import rate_cards
-    from portal.accounts import audit_log
-
     if bool(provider) != bool(model) or (model and bool(markup) == remove):
         raise Invalid("for one model, give --provider and --model, with --markup or --remove")
     if (unit_price and not meter) or (meter and bool(unit_price) == remove):

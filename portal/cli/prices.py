@@ -1,13 +1,11 @@
 """The commands that add to the price book."""
 
-from typing import TYPE_CHECKING
-
 import click
 
 from portal.cli import session
-
-if TYPE_CHECKING:
-    from engine.pricing.rates import Terms
+lazy from engine.money import plain
+lazy from engine.pricing.rates import Terms
+lazy from portal.actions import prices as actions
 
 
 @click.group()
@@ -27,8 +25,6 @@ def set_price(
     provider: str, model: str, rates: tuple[str, ...], same_as: tuple[str, str] | None, flat: bool
 ) -> None:
     """Set, from now on, what a model costs you per million: input=2.50 output=10."""
-    from portal.actions import prices as actions
-
     if bool(rates) == bool(same_as) or (flat and same_as):
         raise click.UsageError("give either rates, such as input=2.50 output=10, or --same-as")
     pairs = [rate.partition("=") for rate in rates]
@@ -43,10 +39,8 @@ def set_price(
     click.echo("The price is added.")
 
 
-def _headline(terms: "list[Terms]") -> str:
+def _headline(terms: list[Terms]) -> str:
     """The latest standard rates, per million."""
-    from engine.money import plain
-
     latest = [
         t for t in terms if t.tier == "standard" and not t.above_tokens and t.from_minute is None
     ][-1]
@@ -59,8 +53,6 @@ def _headline(terms: "list[Terms]") -> str:
 @click.option("--dry-run", is_flag=True, help="Show the changes and apply none.")
 def sync(dry_run: bool) -> None:
     """Apply the installed genai-prices catalogue from now on. Your own prices win."""
-    from portal.actions import prices as actions
-
     with session.acting() as actor:
         found = actions.sync_catalogue(actor, apply=not dry_run)
     for change in found:
@@ -76,8 +68,6 @@ def sync(dry_run: bool) -> None:
 @click.argument("rate")
 def exchange_rate(rate: str) -> None:
     """Set, from now on, what one US dollar of catalogue price costs in your currency."""
-    from portal.actions import prices as actions
-
     with session.acting() as actor:
         actions.add_exchange_rate(actor, rate.strip(), None)
 

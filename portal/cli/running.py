@@ -1,34 +1,33 @@
 """Commands that keep running."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+lazy import logging.config
 
 import click
 
 from portal.cli import session
 from portal.cli.database import DEFAULT_TERMS, initialise
-
-if TYPE_CHECKING:
-    from portal.runtime import Runtime
-    from portal.settings import Settings
+lazy from engine.admin import schema
+lazy from engine.admin.owner import as_owner
+lazy from portal import settings
+lazy from portal.local import demo
+lazy from portal.runtime import Runtime
+lazy from portal.server import logs, serve
+lazy from portal.settings import Settings
 
 _host = click.option("--host", default="127.0.0.1", show_default=True)
 _port = click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True)
 
 
 def _serve(
-    settings: "Settings | None",
+    settings: Settings | None,
     host: str,
     port: int,
     workers: int | None,
     with_worker: bool,
     log_level: str,
-    on_ready: Callable[["Runtime"], None],
+    on_ready: Callable[[Runtime], None],
 ) -> None:
-    from engine.admin import schema
-    from engine.admin.owner import as_owner
-    from portal.server import serve
-
     with session.database(settings, create=True) as (settings, cluster):
         if cluster is not None:
             with as_owner(settings.url("owner")) as tx:
@@ -61,10 +60,10 @@ def _serve(
     help="Web processes. [default: half the cores, up to 4]",
 )
 @click.option("--no-worker", is_flag=True, help="Leave background work to `turnledger worker`.")
-def serve(host: str, port: int, workers: int | None, no_worker: bool) -> None:
+def serve_command(host: str, port: int, workers: int | None, no_worker: bool) -> None:
     """Run the portal, the API and the background worker."""
 
-    def announce(runtime: "Runtime") -> None:
+    def announce(runtime: Runtime) -> None:
         click.echo(
             f"turnledger ({runtime.deployment.payments}) is at {runtime.settings.listen_url}"
         )
@@ -75,11 +74,8 @@ def serve(host: str, port: int, workers: int | None, no_worker: bool) -> None:
 @click.command()
 @_host
 @_port
-def demo(host: str, port: int) -> None:
+def demo_command(host: str, port: int) -> None:
     """Run a sandbox of its own, with sample data."""
-    from portal import settings
-    from portal.local import demo
-
     own = settings.Settings(settings.load().home / "demo")
     _serve(
         own, host, port, None, True, "WARNING", lambda runtime: click.echo(demo.prepare(runtime))
@@ -89,16 +85,11 @@ def demo(host: str, port: int) -> None:
 @click.command()
 def worker() -> None:
     """Run the background worker alone. Several may run at once."""
-    import logging.config
-
-    from portal.server import logs
-    from portal.server.serve import run_worker
-
     logging.config.dictConfig(logs.config("INFO"))
     with session.connected() as runtime:
         runtime.check_roles()
         runtime.check_secret_key()
-        run_worker(runtime)
+        serve.run_worker(runtime)
 
 
-COMMANDS = [serve, demo, worker]
+COMMANDS = [serve_command, demo_command, worker]

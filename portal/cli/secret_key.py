@@ -1,23 +1,22 @@
 """Commands for the key that the stored secrets are encrypted under."""
 
 from functools import partial
-from typing import TYPE_CHECKING
 
 import click
 
 from engine.errors import Misconfigured
 from portal.cli import session
+lazy from engine.admin import schema
+lazy from engine.admin.owner import as_owner
+lazy from portal.accounts.tokens import new_secret
+lazy from portal.accounts.vault import Vault
+lazy from portal.actions import secret_key
+lazy from portal.local.cluster import Cluster
+lazy from portal.settings import Settings
 
-if TYPE_CHECKING:
-    from portal.accounts.vault import Vault
-    from portal.local.cluster import Cluster
-    from portal.settings import Settings
 
-
-def _make_key(vault: "Vault", cluster: "Cluster | None") -> str:
+def _make_key(vault: Vault, cluster: Cluster | None) -> str:
     """The key is out of this process before anything is encrypted under it."""
-    from portal.accounts.tokens import new_secret
-
     key = new_secret()
     if cluster is None:
         # This may be a container whose files go when it ends.
@@ -33,12 +32,8 @@ def _make_key(vault: "Vault", cluster: "Cluster | None") -> str:
     return key
 
 
-def encrypt_secrets(settings: "Settings", cluster: "Cluster | None") -> None:
+def encrypt_secrets(settings: Settings, cluster: Cluster | None) -> None:
     """The last step of `init`, `migrate` and `restore`. A lost key must not stop the last two."""
-    from engine.admin.owner import as_owner
-    from portal.accounts.vault import Vault
-    from portal.actions import secret_key
-
     vault = Vault(settings)
     try:
         with as_owner(settings.url("owner")) as tx:
@@ -55,8 +50,6 @@ def secrets() -> None:
 @secrets.command("new-key")
 def new_key() -> None:
     """Print a random key. Nothing changes."""
-    from portal.accounts.tokens import new_secret
-
     click.echo(new_secret())
 
 
@@ -66,11 +59,6 @@ def rotate() -> None:
 
     A private cluster without that setting gets a new key.
     """
-    from engine.admin import schema
-    from engine.admin.owner import as_owner
-    from portal.accounts.vault import Vault
-    from portal.actions import secret_key
-
     with session.database() as (settings, cluster), as_owner(settings.url("owner")) as tx:
         schema.check_current(tx)
         vault = Vault(settings)
@@ -89,11 +77,6 @@ def rotate() -> None:
 @click.option("--apply", is_flag=True, help="Without it, only show what would be lost.")
 def reset(apply: bool) -> None:
     """Give up the stored secrets, when their key is lost. The books are not touched."""
-    from engine.admin import schema
-    from engine.admin.owner import as_owner
-    from portal.accounts.vault import Vault
-    from portal.actions import secret_key
-
     with session.database() as (settings, cluster), as_owner(settings.url("owner")) as tx:
         schema.check_current(tx)
         lost, vault = secret_key.losses(tx), Vault(settings)

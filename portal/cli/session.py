@@ -5,30 +5,25 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import click
 
 from engine.errors import Misconfigured
-
-if TYPE_CHECKING:
-    from engine.core.database import Tx
-    from portal.actions.actor import Actor
-    from portal.local.cluster import Cluster
-    from portal.runtime import Runtime
-    from portal.settings import Settings
+lazy from engine.admin.owner import as_owner
+lazy from engine.core.database import Tx
+lazy from portal.actions.actor import Actor
+lazy from portal.local.cluster import Cluster
+lazy from portal.runtime import Runtime
+lazy from portal.settings import Settings, load
 
 ACTOR = "command line"
 
 
 @contextmanager
 def database(
-    settings: "Settings | None" = None, *, create: bool = False
-) -> Iterator[tuple["Settings", "Cluster | None"]]:
+    settings: Settings | None = None, *, create: bool = False
+) -> Iterator[tuple[Settings, Cluster | None]]:
     """The settings with database URLs: those given, or else the private cluster's."""
-    from portal.local.cluster import Cluster
-    from portal.settings import load
-
     settings = settings or load()
     if settings.urls:
         yield settings, None
@@ -44,18 +39,14 @@ def database(
 
 
 @contextmanager
-def owning() -> Iterator["Tx"]:
+def owning() -> Iterator[Tx]:
     """A transaction as the schema owner."""
-    from engine.admin.owner import as_owner
-
     with database() as (settings, _), as_owner(settings.url("owner")) as tx:
         yield tx
 
 
 @contextmanager
-def connected() -> Iterator["Runtime"]:
-    from portal.runtime import Runtime
-
+def connected() -> Iterator[Runtime]:
     with database() as (settings, _):
         runtime = Runtime(settings)
         try:
@@ -65,9 +56,7 @@ def connected() -> Iterator["Runtime"]:
 
 
 @contextmanager
-def acting() -> Iterator["Actor"]:
-    from portal.actions.actor import Actor
-
+def acting() -> Iterator[Actor]:
     with connected() as runtime:
         yield Actor(runtime, ACTOR)
 

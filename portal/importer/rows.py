@@ -80,7 +80,7 @@ class Reader:
             if cells[index] and field in (*_TURN_COUNTS, "units", "occurred_at"):
                 try:
                     value = self._readers[field](cells[index], field)
-                except (BadRow, Unclear):
+                except BadRow, Unclear:
                     continue
                 cells[index] = value.isoformat() if isinstance(value, datetime) else value
         return cells
@@ -111,7 +111,7 @@ class Reader:
             return Row(record, str(item.get("tenant")), is_event, _encode(item))
         except BadRow as problem:
             return Row(record, refusal=problem.detail)
-        except (UnicodeError, RecursionError):
+        except UnicodeError, RecursionError:
             return Row(record, refusal="the row is nested too deeply or is not valid Unicode")
 
     def _complete(self, item: dict[str, Any]) -> bool:

@@ -81,7 +81,7 @@ class Sender:
         try:
             parts = urlsplit(self._url)
             httpx2.URL(self._url)
-        except (ValueError, httpx2.InvalidURL):
+        except ValueError, httpx2.InvalidURL:
             parts = urlsplit("")
         if (
             parts.scheme not in ("http", "https")
@@ -163,7 +163,7 @@ class Sender:
             return None if len(batch) > 1 else [_Result(422, code="invalid_request", detail=detail)]
         try:
             results = _decode_reply(reply.content).results if status == 200 else []
-        except (msgspec.DecodeError, UnicodeError):
+        except msgspec.DecodeError, UnicodeError:
             results = []
         if len(results) != len(batch):
             moved = f" and points to {reply.headers['Location']}" if reply.is_redirect else ""

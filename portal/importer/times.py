@@ -80,7 +80,7 @@ class Times:
             else:
                 moment, name = self._spelled(" ".join(text.split()))
             return (moment if moment.tzinfo else self._place(moment, name, text)).astimezone(UTC)
-        except (ValueError, OverflowError):
+        except ValueError, OverflowError:
             raise BadRow(
                 f"occurred_at {quote(text)} is not a date and time; "
                 "write it like 2026-11-30T14:05:00Z"

@@ -166,7 +166,7 @@ class Cluster:
 
     def _spawn(
         self, program: Path, folder: Path, *args: str, **options: Any
-    ) -> "subprocess.Popen[bytes]":
+    ) -> subprocess.Popen[bytes]:
         descriptor = os.open(folder, os.O_RDONLY)
         place = str(folder)
         if os.geteuid() == 0:

@@ -59,7 +59,7 @@ class Dispatcher:
             document = problems.of(problem)
             status, payload = document.status, msgspec.json.encode(document)
             metrics.count_items(path if route else "other", status, 1)
-        except (RSGIReadError, RSGIProtocolClosed):
+        except RSGIReadError, RSGIProtocolClosed:
             return
         finally:
             self._bodies.free(sender, held)

@@ -33,6 +33,9 @@ from portal.local.cluster import Cluster
 from portal.runtime import Runtime
 from portal.server import logs
 from portal.settings import Settings
+lazy from portal.server.dispatch import Dispatcher
+lazy from portal.worker.jobs import jobs
+lazy from portal.worker.scheduler import Scheduler
 
 _DRAIN_SECONDS = 15
 _CONNECTIONS = 8192
@@ -169,8 +172,6 @@ def _check(runtime: Runtime, address: str) -> None:
 
 
 def _load_web(settings: Settings) -> Any:
-    from portal.server.dispatch import Dispatcher
-
     # Linux stalls a process with threads each time that its table of open files must grow.
     most = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] - 1, _CONNECTIONS)
     with open(os.devnull) as nothing:
@@ -204,9 +205,6 @@ def _start_child(settings: Settings) -> Runtime:
 
 
 def run_worker(runtime: Runtime) -> None:
-    from portal.worker.jobs import jobs
-    from portal.worker.scheduler import Scheduler
-
     stop = threading.Event()
     for signum in (signal.SIGTERM, signal.SIGINT):
         signal.signal(signum, lambda *_: stop.set())

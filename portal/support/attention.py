@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from itertools import chain, islice
-from typing import TypeAlias
 
 from sqlalchemy import func, select
 
@@ -22,7 +21,7 @@ from engine.reporting import unsettled
 from engine.tenants import alerts, tenants
 from portal.notifications.models import Message
 
-Say: TypeAlias = Callable[[Nanos], str]
+type Say = Callable[[Nanos], str]
 
 RECENT = timedelta(days=7)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import wraps
-from typing import Any, TypeAlias
+from typing import Any
 
 from flask import Response, abort, current_app, flash, g, make_response, redirect, request, url_for
 from flask.typing import ResponseReturnValue
@@ -22,7 +22,7 @@ from portal.api import problems
 from portal.api.problems import Forbidden
 from portal.context import runtime
 
-View: TypeAlias = Callable[..., ResponseReturnValue]
+type View = Callable[..., ResponseReturnValue]
 
 login_manager = LoginManager()
 

@@ -2,16 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
 
 from engine.errors import Invalid
 from portal.web.access import asked
 
-T = TypeVar("T")
-
 
 @dataclass(frozen=True, slots=True)
-class Numbered(Generic[T]):
+class Numbered[T]:
     """`name` is the page number's name in the address, and `skipped` counts the earlier rows."""
 
     rows: Sequence[T]
@@ -21,7 +18,9 @@ class Numbered(Generic[T]):
     more: bool
 
 
-def numbered(read: Callable[[int, int], Sequence[T]], size: int, name: str = "page") -> Numbered[T]:
+def numbered[T](
+    read: Callable[[int, int], Sequence[T]], size: int, name: str = "page"
+) -> Numbered[T]:
     """The page that the address asks for. `read` takes an offset and a limit."""
     text = asked(name) or "1"
     if not (text.isascii() and text.isdigit() and len(text) < 7 and int(text)):
@@ -31,5 +30,5 @@ def numbered(read: Callable[[int, int], Sequence[T]], size: int, name: str = "pa
     return Numbered(found[:size], name, int(text), skipped, len(found) > size)
 
 
-def numbered_from(rows: Sequence[T], size: int, name: str = "page") -> Numbered[T]:
+def numbered_from[T](rows: Sequence[T], size: int, name: str = "page") -> Numbered[T]:
     return numbered(lambda offset, limit: rows[offset : offset + limit], size, name)

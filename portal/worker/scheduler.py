@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Any, TypeAlias
+from typing import Any
 
 from sqlalchemy import case, func, select, update
 from sqlalchemy.dialects.postgresql import insert
@@ -19,7 +19,7 @@ from engine.errors import Problem, Unavailable
 LEASE = timedelta(seconds=15)
 _RETRY_SECONDS = 600
 
-Memo: TypeAlias = dict[str, Any] | None
+type Memo = dict[str, Any] | None
 
 log = logging.getLogger(__name__)
 

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 from pathlib import Path
 
 import pytest
@@ -23,8 +22,6 @@ def run(environment, provider):
     variables = environment(
         MOCK_PROVIDER_URL=provider.url,
         NOWHERE_URL=f"http://127.0.0.1:{free_port()}",
-        # Debian 12 has Node 18, where `crypto` is a global only on request.
-        NODE_OPTIONS="--experimental-global-webcrypto",
     )
 
     def run(program, *args, cwd=PACKAGE, stdin=None):
@@ -66,7 +63,7 @@ def test_the_tarball_installs_alone_and_runs_the_readmes_recipes(run, account, t
     for number, recipe in enumerate(recipes):
         (tmp_path / f"recipe{number}.ts").write_text(recipe.replace("acme", account.id))
     options = ["--strict", "--skipLibCheck", "--module", "nodenext", "--target", "es2022"]
-    run(shutil.which("tsc", path=PACKAGE / "node_modules/.bin"), *options, *tmp_path.glob("*.ts"))
+    run(PACKAGE / "node_modules/typescript-7/bin/tsc", *options, *tmp_path.glob("*.ts"))
     said = [run("node", f"recipe{number}.js", cwd=tmp_path) for number in range(len(recipes))]
 
     assert (said[0], "billed" in said[1], account.charges()) == (f"{ANSWER}\n", True, [GPT] * 2)

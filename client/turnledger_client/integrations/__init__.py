@@ -3,11 +3,9 @@
 import importlib
 import sys
 from types import ModuleType
-from typing import TypeVar, cast
+from typing import cast
 
 from turnledger_client.metering.meter import Meter
-
-Client = TypeVar("Client")
 
 # The module that meters each kind of object, by the package and name of a base class.
 _BY_BASE_CLASS = {
@@ -26,7 +24,7 @@ def _load(name: str) -> ModuleType:
     return importlib.import_module(f"{__name__}.{name}")
 
 
-def wrap(client: Client, meter: Meter) -> Client:
+def wrap[Client](client: Client, meter: Meter) -> Client:
     if client is sys.modules.get("litellm", NotImplemented):
         _load("litellm").install(meter)
         return client

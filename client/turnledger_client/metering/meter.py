@@ -91,7 +91,7 @@ class Meter:
     def output_limit(self, model: str, asks_to_reason: object) -> int:
         return self.default_output_tokens or default_output_limit(model, bool(asks_to_reason))
 
-    def turn(self, plan: Plan, request_digest: object = None) -> "MeteredTurn":
+    def turn(self, plan: Plan, request_digest: object = None) -> MeteredTurn:
         metering_seen.set()
         payer = self.payer()
         if self.max_input_tokens is not None:
@@ -114,7 +114,7 @@ class FrameworkCall(Block):
     another model is taken to be extra work, such as a cache's embedding.
     """
 
-    def __init__(self, turn: "MeteredTurn", *, same_model_only: bool = False) -> None:
+    def __init__(self, turn: MeteredTurn, *, same_model_only: bool = False) -> None:
         super().__init__(turn.payer)
         self.turn, self._same_model_only = turn, same_model_only
 

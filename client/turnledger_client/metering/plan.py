@@ -46,7 +46,7 @@ class Plan:
     service_tier: str | None = None
     added_limit: int | None = None
     provider_picks_model: bool = False
-    fallbacks: list["Plan"] = field(default_factory=list)
+    fallbacks: list[Plan] = field(default_factory=list)
 
     def hold_fields(self) -> Json:
         return without_none(

@@ -20,7 +20,7 @@ from turnledger_client.turn import Turn
 CUT_OFF_TAG = "turnledger:cut-off"
 
 # An event loop holds its tasks weakly.
-_tasks: set["asyncio.Task[None]"] = set()
+_tasks: set[asyncio.Task[None]] = set()
 
 
 class StreamReader:

@@ -16,6 +16,8 @@ from portal.context import runtime
 from portal.web.access import Access, for_tenant, go
 from portal.web.formats import brand
 from portal.web.listing import numbered_from
+lazy from portal.web.customer.invoice_pdf import render as render_invoice
+lazy from portal.web.customer.statement_pdf import render as render_statement
 
 blueprint = Blueprint("documents", __name__, url_prefix="/t/<tenant>")
 
@@ -40,12 +42,9 @@ def invoice_detail(access: Access, invoice_id: str) -> str:
 @blueprint.get("/invoices/<invoice_id>.pdf")
 @for_tenant()
 def invoice_pdf(access: Access, invoice_id: str) -> Response:
-    # The PDF library is slow to import, and most processes never need it.
-    from portal.web.customer.invoice_pdf import render
-
     with access.read() as tx:
         standing = invoices.standing(tx, access.key, invoice_id, utcnow())
-    pdf = render(standing, access.tenant, brand(), runtime().deployment)
+    pdf = render_invoice(standing, access.tenant, brand(), runtime().deployment)
     return _download(pdf, f"{access.tenant.id}-invoice-{standing.invoice.period:%Y-%m}")
 
 
@@ -99,10 +98,8 @@ def statement(access: Access, period: str) -> str:
 @blueprint.get("/statements/<period>.pdf")
 @for_tenant()
 def statement_pdf(access: Access, period: str) -> Response:
-    from portal.web.customer.statement_pdf import render
-
     found, final = _statement(access, period)
-    pdf = render(found, final, access.tenant, brand(), runtime().deployment)
+    pdf = render_statement(found, final, access.tenant, brand(), runtime().deployment)
     return _download(pdf, f"{access.tenant.id}-statement-{found.month:%Y-%m}")
 
 

@@ -44,7 +44,7 @@ def _covered(wanted: Filter) -> str:
 
 
 def _by() -> By:
-    choices: tuple[By, ...] = get_args(By)
+    choices: tuple[By, ...] = get_args(By.__value__)
     for by in choices:
         if by == (asked("by") or "model").lower():
             return by

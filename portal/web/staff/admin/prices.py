@@ -8,7 +8,7 @@ from flask import render_template
 from engine.core.periods import utcnow
 from engine.metering import uncharged
 from engine.pricing import listing
-from engine.pricing.listing import Listed, PriceState
+from engine.pricing.listing import Listed, Priced, PriceState
 from engine.usage.counts import LABELS
 from portal import form_values
 from portal.actions import prices as actions
@@ -64,7 +64,7 @@ def withdraw_price(table: str, price_id: int) -> str:
     return "The scheduled price is withdrawn."
 
 
-def _added(start: datetime, listed: Sequence[Listed[listing.Row]]) -> str:
+def _added[Row: Priced](start: datetime, listed: Sequence[Listed[Row]]) -> str:
     """What a price that starts then now means, among the others of its model or meter."""
     ours = max(listed, key=lambda each: each.row.id)
     said = f"The price is scheduled for {day(start)}."
