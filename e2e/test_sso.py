@@ -45,7 +45,7 @@ def sign_on(visit):
         if alter:
             page.goto(alter(page.url))
         page.get_by_placeholder("sub").fill(subject)
-        page.get_by_role("button", name="Authorize").click()
+        page.get_by_role("button", name="Authorize", exact=True).click()
         page.wait_for_url(lambda url: "/oauth2/" not in url)
         return page
 

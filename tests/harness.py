@@ -28,7 +28,7 @@ from click.testing import CliRunner
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from engine import upkeep
-from engine.admin import citus, roles, schema
+from engine.admin import citus, migrating, roles
 from engine.admin.owner import as_owner
 from engine.audit.verify import verify
 from engine.core.periods import utcnow
@@ -182,7 +182,7 @@ def _initialise(server_url, payments, markup, currency):
     owner_url, passwords = new_database(server_url), roles.new_passwords()
     with mock.patch.object(catalogue, "entries", _catalogue):
         terms = {"markup": Decimal(markup), "minimum": usd("0.001"), "currency": currency}
-        schema.initialise(owner_url, passwords, payments=payments, **terms)
+        migrating.initialise(owner_url, passwords, payments=payments, **terms)
     encrypt_secrets(
         settings.Settings(Path(), {"owner": owner_url}, secret_keys=(SECRET_KEY,)), None
     )

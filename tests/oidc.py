@@ -1,4 +1,4 @@
-"""A real OpenID provider on loopback: oidc-provider-mock."""
+"""A real OpenID provider on loopback: oidc-provider-mock, which `./run test` installs apart."""
 
 import subprocess
 import sys
@@ -8,7 +8,7 @@ import requests
 
 from tests.harness import eventually, free_port, unique
 
-PROGRAM = Path(sys.executable).with_name("oidc-provider-mock")
+PROGRAM = Path(sys.prefix) / "oidc-provider/bin/oidc-provider-mock"
 
 
 class Provider:

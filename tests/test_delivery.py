@@ -154,14 +154,49 @@ def test_each_state_of_a_delivery_has_its_words(new_site, receiver):
     assert ">Sent<" in operator.get("/staff/webhooks").text
 
 
-def test_one_tenants_backlog_does_not_delay_anothers_email(new_site):
-    site = new_site()
+def test_tenants_take_turns_and_a_backlog_is_not_read_to_find_the_next(new_site):
+    site, served, after = new_site(), [], delivery.BEFORE_ALL
     with site.staff() as tx:
-        for n in range(200):
-            outbox.queue(tx, "email", f"{n}@example.com", "Busy", "", tenant_key=1)
+        drafts = (
+            outbox.Draft(f"m{n}", 1, "email", "a@example.com", "Busy", "") for n in range(2000)
+        )
+        outbox.queue_all(tx, drafts)
         outbox.queue(tx, "email", "quiet@example.com", "Quiet", "", tenant_key=2)
-        first = outbox.due(tx, Message.channel == "email", 2)
-    assert [message.subject for message in first] == ["Busy", "Quiet"]
+        outbox.queue(tx, "email", "staff@example.com", "Staff", "")
+    fetched = (
+        "SELECT idx_tup_fetch + seq_tup_read FROM pg_stat_xact_all_tables WHERE relname = 'outbox'"
+    )
+
+    with site.staff() as tx:
+        before = tx.plain.value(fetched)
+        for _ in range(4):
+            served.append(message := outbox.next_due(tx, Message.channel == "email", after))
+            after = message.tenant_key or delivery.BEFORE_ALL
+        read = tx.plain.value(fetched) - before
+
+    assert [message.subject for message in served] == ["Busy", "Quiet", "Staff", "Busy"]
+    assert 4 <= read < 20
+
+
+def test_one_tenants_failing_emails_do_not_keep_back_anothers(new_site, monkeypatch):
+    def send(runtime, message):
+        if message.subject == "Busy":
+            raise outbox.Undelivered("452 mailbox full")
+        return "accepted"
+
+    site = new_site()
+    monkeypatch.setattr(delivery, "_email", send)
+    with site.staff() as tx:
+        for _ in range(50):
+            outbox.queue(tx, "email", "full@example.com", "Busy", "", tenant_key=1)
+    with site.staff() as tx:
+        outbox.queue(tx, "email", "quiet@example.com", "Quiet", "", tenant_key=2)
+    job = next(job for job in jobs(site.runtime) if job.name == "email")
+
+    job.run(None)
+    job.run(None)
+
+    assert statuses(site, "quiet@example.com") == ["sent"]
 
 
 def test_a_webhook_goes_over_https_only_to_a_certificate_that_is_trusted(

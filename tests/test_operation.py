@@ -13,7 +13,7 @@ import pytest
 import requests
 from psycopg.conninfo import make_conninfo
 
-from engine.admin import roles, schema
+from engine.admin import migrating, roles
 from engine.admin.owner import as_owner
 from engine.core.database import Database
 from engine.core.plain_sql import PlainSql
@@ -233,7 +233,7 @@ def test_a_populated_database_is_upgraded_by_racing_nodes_and_serve_names_the_fi
     owner_url, passwords = new_database(postgres), roles.new_passwords()
     with as_owner(owner_url) as tx:
         roles.create(tx, passwords)
-        schema.migrate(tx, "0001")
+        migrating.migrate(tx, "0001")
         tx.plain.run(FIRST_SCHEMA_DATA)
     urls = {
         f"TURNLEDGER_{role.upper()}_URL": roles.role_url(owner_url, role, passwords[role])

@@ -11,11 +11,12 @@ from pathlib import Path
 import psycopg
 import pytest
 
-from engine.admin import backup, roles, schema
-from engine.admin.owner import as_owner
+from engine.admin import backup, migrating, roles, schema
+from engine.admin.owner import as_owner, between_debits
 from engine.core.periods import utcnow
 from engine.errors import Misconfigured
 from engine.outcomes import Billed
+from engine.pricing import catalogue
 from tests.callers import Api
 from tests.harness import Site, eventually, new_database, turn, usd
 from turnledger_client import Turnledger
@@ -95,7 +96,7 @@ def next_release(tmp_path, monkeypatch):
         )
         with monkeypatch.context() as later, as_owner(site.owner_url) as tx:
             later.setattr(schema, "MIGRATIONS", folder)
-            schema.upgrade(tx)
+            migrating.upgrade(tx)
 
     return migrate
 
@@ -113,6 +114,22 @@ def test_a_node_stays_ready_on_a_newer_schema_only_if_its_migration_allows(
             with pytest.raises(Misconfigured, match="upgrade turnledger"):
                 schema.check_current(tx)
     assert isinstance(site.billing.debit([turn(site.tenant(postpaid=True))])[0], Billed)
+
+
+def test_debits_do_not_wait_while_migrate_adds_prices(new_site, monkeypatch):
+    site, outcomes = new_site(), []
+    tenant = site.tenant(postpaid=True)
+
+    def upgrade(tx):
+        return between_debits(tx, lambda: ("0001", "0002"))
+
+    monkeypatch.setattr(migrating, "upgrade", upgrade)
+    monkeypatch.setattr(
+        catalogue, "entries", lambda: outcomes.extend(site.billing.debit([turn(tenant)])) or []
+    )
+
+    assert site.cli("migrate").returncode == 0
+    assert [type(outcome) for outcome in outcomes] == [Billed]
 
 
 @pytest.mark.parametrize("change", ["pin", "migrate"])

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psycopg
 
-from engine.admin import roles, schema
+from engine.admin import migrating, roles, schema
 from engine.admin.owner import SCHEMA_LOCK, as_owner
 from engine.core.database import Database, Tx, unavailable
 from engine.errors import Conflict, Invalid
@@ -110,7 +110,9 @@ def restore(
     """Into an empty database, in one transaction, then up to the present schema."""
     with as_owner(owner_url) as tx:
         load(tx, passwords, path, progress)
-        schema.upgrade(tx)
+        before, after = migrating.upgrade(tx)
+        if before != after:
+            migrating.add_new_prices(tx)
         tx.plain.run("ANALYZE " + ", ".join(_tables(tx)))
 
 
@@ -126,7 +128,7 @@ def load(
             if revision not in schema.known_revisions():
                 raise Invalid(f"the backup's schema ({revision}) is newer: upgrade turnledger")
             roles.create(tx, passwords)
-            schema.migrate(tx, revision)
+            migrating.migrate(tx, revision)
             tx.plain.run("SET CONSTRAINTS ALL IMMEDIATE")
             for table, names in _tables(tx).items():
                 statement = f"COPY {table} ({names}) FROM STDIN".encode()

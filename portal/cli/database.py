@@ -6,7 +6,7 @@ import click
 
 from portal.cli import session
 from portal.cli.secret_key import encrypt_secrets
-lazy from engine.admin import roles, schema
+lazy from engine.admin import migrating, roles, schema
 lazy from engine.admin.backup import backup, restore
 lazy from engine.admin.citus import distribute
 lazy from engine.admin.owner import as_owner
@@ -29,7 +29,7 @@ def initialise(
 ) -> dict[str, str]:
     """Returns the roles' passwords."""
     passwords = cluster.passwords() if cluster else roles.new_passwords()
-    schema.initialise(
+    migrating.initialise(
         settings.url("owner"),
         passwords,
         payments=payments,
@@ -73,7 +73,10 @@ def migrate() -> None:
     """Bring the schema up to date. Several nodes may run this at once."""
     with session.database() as (settings, cluster):
         with as_owner(settings.url("owner")) as tx:
-            before, after = schema.upgrade(tx)
+            before, after = migrating.upgrade(tx)
+        if before != after:
+            with as_owner(settings.url("owner")) as tx:
+                migrating.add_new_prices(tx)
         encrypt_secrets(settings, cluster)
     click.echo(
         "The schema is up to date." if before == after else f"Migrated from {before} to {after}."

@@ -14,8 +14,9 @@ from portal.notifications.outbox import Rejected, Undelivered
 from portal.runtime import Runtime
 
 EMAIL = "email"
-_PER_LOOK = 20
-_LOOKS_PER_RUN = 50
+_PER_RUN = 1000
+# Tenants take turns by their keys. Messages that are about no tenant come before them all.
+BEFORE_ALL = -1
 
 log = logging.getLogger(__name__)
 
@@ -27,19 +28,24 @@ def waiting_endpoints(runtime: Runtime) -> Sequence[str]:
         return tx.scalars(select(Endpoint.id).where(exists().where(*due))).all()
 
 
-def deliver(runtime: Runtime, destination: str) -> None:
+def deliver(runtime: Runtime, destination: str, after_tenant: int = BEFORE_ALL) -> int:
     """Send what is due by `EMAIL`, or to an endpoint's id.
 
-    The first failure ends the run, to spare a peer that is down.
+    The first failure ends the run, to spare a peer that is down. It returns whose turn was last,
+    so that the next run can go on from there, past a tenant whose messages keep failing.
     """
     which = Message.channel == EMAIL
     if destination != EMAIL:
         which = (Message.channel == "webhook") & (Message.address == destination)
-    for _ in range(_LOOKS_PER_RUN):
+    for _ in range(_PER_RUN):
         with runtime.portal.transaction(staff=True, read_only=True) as tx:
-            waiting = outbox.due(tx, which, _PER_LOOK)
-        if not waiting or not all(_attempt(runtime, destination, seen) for seen in waiting):
-            return
+            seen = outbox.next_due(tx, which, after_tenant)
+        if seen is None:
+            break
+        after_tenant = BEFORE_ALL if seen.tenant_key is None else seen.tenant_key
+        if not _attempt(runtime, destination, seen):
+            break
+    return after_tenant
 
 
 def _attempt(runtime: Runtime, destination: str, seen: Message) -> bool:

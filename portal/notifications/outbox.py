@@ -1,7 +1,7 @@
 """The queue of email and webhooks. A message is queued in the transaction that causes it."""
 
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -75,12 +75,16 @@ def body_of(vault: Vault, message: Message) -> str:
     return vault.decrypt(message.body) if message.confidential else message.body
 
 
-def due(tx: Tx, which: ColumnElement[bool], limit: int) -> Sequence[Message]:
-    """The next messages to send. Tenants take turns, so one's backlog delays no other's mail."""
-    in_order = Message.next_attempt_at, Message.id
-    turn = func.row_number().over(partition_by=Message.tenant_key, order_by=in_order)
-    waiting = select(Message).where(PENDING, which, Message.next_attempt_at <= func.now())
-    return tx.scalars(waiting.order_by(turn, *in_order).limit(limit)).all()
+def next_due(tx: Tx, which: ColumnElement[bool], after_tenant: int) -> Message | None:
+    """The oldest due message of the next tenant that has one, going round. Tenants thus take
+    turns, and one's backlog costs the others neither a wait nor a longer search."""
+    waiting = (
+        select(Message)
+        .where(PENDING, which, Message.next_attempt_at <= func.now())
+        .order_by(Message.tenant_key.nulls_first(), Message.next_attempt_at, Message.id)
+        .limit(1)
+    )
+    return tx.scalar(waiting.where(Message.tenant_key > after_tenant)) or tx.scalar(waiting)
 
 
 def _logged(result: str) -> ColumnElement[list[dict[str, Any]]]:

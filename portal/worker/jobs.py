@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections import defaultdict
 
 from engine import upkeep
 from engine.audit import continuous, reconcile
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 def jobs(runtime: Runtime) -> list[Job]:
     stripe_account, billing = runtime.stripe_account, runtime.payments_billing
     posting: dict[str, threading.Thread] = {}
+    last_served: dict[str, int] = defaultdict(lambda: delivery.BEFORE_ALL)
 
     def roll_up(_: object) -> None:
         for _ in range(100):
@@ -46,9 +48,12 @@ def jobs(runtime: Runtime) -> list[Job]:
             if not fan_out.queue_alerts(runtime):
                 break
 
+    def send(destination: str) -> None:
+        last_served[destination] = delivery.deliver(runtime, destination, last_served[destination])
+
     def post(endpoint_id: str) -> None:
         try:
-            delivery.deliver(runtime, endpoint_id)
+            send(endpoint_id)
         except Unavailable as error:
             log.warning("%s", error)
 
@@ -98,7 +103,7 @@ def jobs(runtime: Runtime) -> list[Job]:
         Job(positions.JOB, 60, store_months),
         Job(fan_out.JOB, 1, queue_alerts),
         Job("webhooks", 1, post_webhooks),
-        Job("email", 1, lambda _: delivery.deliver(runtime, delivery.EMAIL)),
+        Job("email", 1, lambda _: send(delivery.EMAIL)),
         Job(continuous.JOB, 60, lambda _: continuous.advance(runtime.payments, utcnow())),
         Job("reconcile", 7 * _DAY, check_books, first_after_seconds=_DAY),
         Job("tidy", 3600, tidy),

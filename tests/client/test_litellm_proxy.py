@@ -51,7 +51,8 @@ def test_the_other_apis_are_billed(stream, proxy, account):
     for model in ("smart", "spare"):
         list(client.responses.create(model=model, input=PROMPT, stream=stream))
         list(claude.messages.create(model=model, messages=MESSAGES, max_tokens=500, stream=stream))
-    list(client.completions.create(model="smart", prompt=PROMPT, stream=stream))
+    text = list(client.completions.create(model="smart", prompt=PROMPT, stream=stream))
+    assert not stream or all(chunk.choices and not chunk.usage for chunk in text)
     client.embeddings.create(model="vectors", input="a", encoding_format="float")
 
     assert account.charges()[::-1] == [GPT, GPT, CLAUDE, CLAUDE, GPT, "0.00002"]

@@ -62,7 +62,15 @@ def test_the_tarball_installs_alone_and_runs_the_readmes_recipes(run, account, t
     recipes = re.findall(r"```ts\n(.*?)```", (PACKAGE / "README.md").read_text(), re.S)
     for number, recipe in enumerate(recipes):
         (tmp_path / f"recipe{number}.ts").write_text(recipe.replace("acme", account.id))
-    options = ["--strict", "--skipLibCheck", "--module", "nodenext", "--target", "es2022"]
+    options = [
+        "--ignoreConfig",
+        "--strict",
+        "--skipLibCheck",
+        "--module",
+        "nodenext",
+        "--target",
+        "es2022",
+    ]
     run(PACKAGE / "node_modules/typescript-7/bin/tsc", *options, *tmp_path.glob("*.ts"))
     said = [run("node", f"recipe{number}.js", cwd=tmp_path) for number in range(len(recipes))]
 

@@ -68,6 +68,8 @@ _REQUEST_FIELDS = frozenset(
 )
 # An async function passes one of these to its sync twin, which then only builds the coroutine.
 _ASYNC_FLAGS = ("acompletion", "atext_completion", "aembedding", "aresponses")
+# The proxy sets this when it asks for a stream's usage and its caller did not.
+_PROXY_ASKED_FOR_USAGE = "_litellm_strip_stream_usage"
 
 
 @dataclass
@@ -203,7 +205,11 @@ def _plan(api: str, options: Json) -> _PlannedCall | None:
         options = options | {"extra_body": {k: v for k, v in extra.items() if k not in changes}}
     call = FrameworkCall(meter.turn(plan), same_model_only=True)
     streamed = bool(options.get("stream")) and not options.get("complete_response")
-    return _PlannedCall(call, options | changes, streamed, "stream_options" in changes)
+    hide_usage = "stream_options" in changes
+    if api == "completions" and options.get(_PROXY_ASKED_FOR_USAGE):
+        # LiteLLM would drop the usage before we see it, so we take over hiding it.
+        changes[_PROXY_ASKED_FOR_USAGE], hide_usage = False, True
+    return _PlannedCall(call, options | changes, streamed, hide_usage)
 
 
 def _model_and_provider(name: Any, options: Json) -> tuple[str, str]:
