@@ -87,7 +87,7 @@ def _paths(site: Any) -> Iterator[str]:
         *(
             "",
             "tenants?page=200",
-            "tenants?sort=-this_month",
+            *(f"tenants?sort={order}" for order in ("-this_month", "this_month", "-balance")),
             f"tenants/{BIG}",
             "holds",
             "finance",

@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
+from heapq import nsmallest
 
-from sqlalchemy import func, select
+from sqlalchemy import JSON, func, select
 
 from engine.core.database import Tx
 from engine.core.models.guard import UnpaidTurn
@@ -13,6 +14,7 @@ from engine.core.models.invoices import Collection, Invoice
 from engine.core.models.payments import StripeCustomer
 from engine.core.models.tenants import Tenant, Wallet
 from engine.core.periods import previous_month
+from engine.core.queries import among
 from engine.money import Nanos
 from engine.reporting.revenue import RevenueReader
 from engine.tenants import wallets
@@ -73,25 +75,34 @@ class Accounts:
         by_id = select(Tenant.key).order_by(Tenant.id.desc() if descending else Tenant.id)
         if order == "id":
             return self.of(self._tx.scalars(by_id.offset(offset).limit(limit)).all())
-        figures, sign = self._figures(order), -1 if descending else 1
+        wanted, sign = offset + limit, -1 if descending else 1
+        figures = self._figures(order, wanted if descending else None)
         # As one array, since ten thousand rows take longer to load than to find.
-        every = (
-            self._tx.scalar(select(func.array_agg(Tenant.key).aggregate_order_by(Tenant.id))) or ()
-        )
-        keys = sorted(every, key=lambda key: sign * figures.get(key, 0))
-        return self.of(keys[offset : offset + limit])
+        every = select(func.json_agg(Tenant.key, type_=JSON).aggregate_order_by(Tenant.id))
+        # Where enough tenants come before those with nothing, no other need be read.
+        ahead = sorted(sign * figure for figure in figures.values() if sign * figure < 0)
+        if len(ahead) >= wanted:
+            first = (key for key, figure in figures.items() if sign * figure <= ahead[wanted - 1])
+            every = every.where(among(Tenant.key, first))
+        keys = self._tx.scalar(every) or ()
+        return self.of(nsmallest(wanted, keys, lambda key: sign * figures.get(key, 0))[offset:])
 
     def largest(self, limit: int) -> list[Account]:
-        """By their spend in this month and the last together, then by their id."""
-        keys = self._revenue.top_tenants(self._months["last_month"], None, 0, limit)
+        """By their spend in this month or the last, whichever is more."""
+        most: Counter[int] = Counter()
+        for month in self._months.values():
+            most |= Counter(self._revenue.spending(month, limit))
+        keys = sorted(most, key=lambda key: (-most[key], key))[:limit]
         keys += self._tx.scalars(select(Tenant.key).order_by(Tenant.id).limit(limit))
         return self.of(list(dict.fromkeys(keys))[:limit])
 
-    def _figures(self, order: str) -> Mapping[int, Nanos]:
+    def _figures(self, order: str, largest: int | None) -> Mapping[int, Nanos]:
         if order == "balance":
             held = select(Wallet.tenant_key, Wallet.balance).where(Wallet.balance != 0)
             return dict(self._tx.execute(held).all())
-        return self.debts if order == "owed" else self._revenue.charges(self._months[order])
+        return (
+            self.debts if order == "owed" else self._revenue.spending(self._months[order], largest)
+        )
 
     def of(self, keys: Sequence[int]) -> list[Account]:
         """In the order given."""

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from datetime import date
 from typing import Any
 
+import msgspec
 from sqlalchemy import ColumnElement, Date, cast, func, select
 
 from engine.core.database import Tx
-from engine.core.models.corrections import Correction
+from engine.core.models.corrections import Correction, CorrectionSum
 from engine.core.models.guard import UnpaidTurn
 from engine.core.models.invoices import Collection, Invoice
 from engine.core.models.payments import Payment, Purpose, Topup
@@ -19,7 +20,6 @@ from engine.core.queries import among
 from engine.money import Nanos
 from engine.pricing.book import Edition
 from engine.reporting import model_names, rollups
-from engine.reporting.filters import FIRST_DAY, LAST_DAY
 
 _FIGURES = "sum(count), sum(estimates), sum(charge), sum(cost), sum(metered)"
 
@@ -55,7 +55,7 @@ class RevenueReader:
 
     def __init__(self, tx: Tx) -> None:
         self._tx = tx
-        self._unrolled = as_json(rollups.revenue_rows(rollups.revenue(tx, rollups.pending(tx))))
+        self._unrolled = rollups.revenue(tx, rollups.pending(tx))
 
     def by_month(self) -> list[Revenue]:
         """Newest first."""
@@ -64,7 +64,7 @@ class RevenueReader:
 
     def by_model(self, book: Edition, month: date | None) -> list[Revenue]:
         """Largest first, with all of a model's spellings as one."""
-        spelt = [Revenue(*row) for row in self._sums("model", f"key, {_FIGURES}", month, month)]
+        spelt = [Revenue(*row) for row in self._sums("model", f"key, {_FIGURES}", month)]
         names = model_names.across_tenants(self._tx, book, (row.key for row in spelt))
         return sorted(_renamed(spelt, names.__getitem__), key=lambda row: (-row.charge, row.key))
 
@@ -72,40 +72,49 @@ class RevenueReader:
         self, month: date | None, offset: int = 0, limit: int | None = None
     ) -> list[Revenue]:
         """Largest first, under each tenant's id."""
-        keys = self.top_tenants(month, month, offset, limit)
-        rows = self._sums("tenant", f"key, {_FIGURES}", month, month, only=keys)
-        figures = {int(key): sums for key, *sums in rows}
-        ids = dict(
-            self._tx.execute(select(Tenant.key, Tenant.id).where(among(Tenant.key, keys))).all()
-        )
-        return [Revenue(ids[key], *figures[key]) for key in keys]
-
-    def top_tenants(
-        self, first: date | None, last: date | None, offset: int, limit: int | None
-    ) -> list[int]:
-        """The keys of those that spent the most in these months."""
+        only = list(self.spending(month, offset + limit)) if month and limit else None
         order = f"sum(charge) DESC, 1 OFFSET {offset:d} LIMIT {'ALL' if limit is None else limit}"
-        return [int(key) for (key,) in self._sums("tenant", "key", first, last, order=order)]
+        rows = self._sums("tenant", f"key, {_FIGURES}", month, order=order, only=only)
+        named = select(Tenant.key, Tenant.id).where(among(Tenant.key, (int(r[0]) for r in rows)))
+        ids = dict(self._tx.execute(named).all())
+        return [Revenue(ids[int(key)], *figures) for key, *figures in rows]
 
-    def charges(self, month: date, tenant_keys: Sequence[int] | None = None) -> dict[int, Nanos]:
-        """What these tenants, or all of them, spent in a month."""
-        rows = self._sums("tenant", "key, sum(charge)", month, month, only=tenant_keys)
+    def spending(self, month: date, largest: int | None = None) -> dict[int, Nanos]:
+        """What each tenant spent in a month. It may leave out those that are not among the
+        `largest`, or tied with one of them."""
+        corrected = select(CorrectionSum.tenant_key).where(CorrectionSum.month == month).distinct()
+        changed = {int(key) for by, of, key in self._unrolled if (by, of) == ("tenant", month)}
+        changed.update(self._tx.scalars(corrected))
+        # Each tenant whose figure has changed since it was rolled up may make room for another.
+        first = "ORDER BY charge DESC FETCH FIRST (%(count)s) ROWS WITH TIES" if largest else ""
+        rolled = self._tx.plain.value(
+            f"""SELECT json_object_agg(key, charge)::text FROM (
+                    SELECT key, charge FROM revenue_rollups
+                    WHERE grouping = 'tenant' AND month = %(month)s {first}) r""",
+            {"month": month, "count": (largest or 0) + len(changed)},
+        )
+        spent = msgspec.json.decode(rolled or "{}", type=dict[int, Nanos])
+        return spent | self.charges(month, list(changed))
+
+    def charges(self, month: date, tenant_keys: Sequence[int]) -> dict[int, Nanos]:
+        """What these tenants spent in a month."""
+        rows = (
+            self._sums("tenant", "key, sum(charge)", month, only=tenant_keys) if tenant_keys else []
+        )
         return {int(key): charge for key, charge in rows}
 
     def _sums(
         self,
         grouping: str,
         columns: str,
-        first: date | None = None,
-        last: date | None = None,
+        month: date | None = None,
         *,
         order: str = "1",
         only: Sequence[int] | None = None,
     ) -> list[Any]:
         """Grouped by the first of `columns`."""
         corrected = "item" if grouping == "model" else "tenant::text"
-        # Only a single month lets the index go on to the keys.
-        months = "= %(first)s" if first and first == last else "BETWEEN %(first)s AND %(last)s"
+        unrolled = {key: sums for key, sums in self._unrolled.items() if key[0] == grouping}
         return self._tx.plain.tuples(
             f"""SELECT {columns} FROM (
                     SELECT * FROM revenue_rollups UNION ALL
@@ -114,14 +123,13 @@ class RevenueReader:
                     SELECT %(grouping)s, month, {corrected}, 0, 0, -amount, -cost,
                            CASE WHEN item IN (SELECT event_type FROM meters) THEN -amount ELSE 0 END
                     FROM correction_sums) r
-                WHERE grouping = %(grouping)s AND month {months}
+                WHERE grouping = %(grouping)s {"AND month = %(month)s" if month else ""}
                       {"" if only is None else "AND key = ANY (%(only)s::text[])"}
                 GROUP BY 1 ORDER BY {order}""",
             {
-                "unrolled": self._unrolled,
+                "unrolled": as_json(rollups.revenue_rows(unrolled)),
                 "grouping": grouping,
-                "first": first or FIRST_DAY,
-                "last": last or LAST_DAY,
+                "month": month,
                 "only": as_array(only or ()),
             },
         )

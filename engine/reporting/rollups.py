@@ -99,10 +99,11 @@ def pending(tx: Tx) -> list[Span]:
     """What is committed and not yet rolled up."""
     # A full join reads each table once. Under row security the planner expects few rows, and
     # would look each wallet up by itself.
-    rows = tx.plain.tuples(
-        """SELECT tenant, rolled_id, last_id FROM wallets FULL JOIN rollup_marks USING (tenant)
-           WHERE coalesce(last_id > rolled_id, false)"""
-    )
+    with tx.plain.whole_tables():
+        rows = tx.plain.tuples(
+            """SELECT tenant, rolled_id, last_id FROM wallets FULL JOIN rollup_marks USING (tenant)
+               WHERE coalesce(last_id > rolled_id, false)"""
+        )
     return [Span(*row) for row in sorted(rows)]
 
 

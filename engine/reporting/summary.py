@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import date
+from functools import cached_property
 
 from engine.core.database import Tx
 from engine.core.models.tenants import Tenant
@@ -42,7 +43,7 @@ def totals(tx: Tx, tenant: Tenant, wanted: Filter) -> Totals:
     return Totals(sum(each.events for each in found), days.total(), dict(+days))
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Breakdown:
     """The usage that matches a filter, in groups."""
 
@@ -79,8 +80,7 @@ class Breakdown:
     def daily(self, keys: Sequence[str]) -> dict[str, Counter[date]]:
         """Each of these groups' charge on each day."""
         series: dict[str, Counter[date]] = {key: Counter() for key in keys}
-        only = None if self.by == "model" else keys
-        for each in sums.sums(self.tx, self.tenant, self.wanted, self.by, only, daily=True):
+        for each in self._sums(keys, daily=True):
             if (key := self._key(each)) in series:
                 series[key][each.day] += each.charge
         return series
@@ -91,23 +91,37 @@ class Breakdown:
         return self.names[each.key] if self.by == "model" else each.key
 
     def _groups(self, only: Sequence[str] | None = None) -> list[Group]:
-        found = sums.sums(self.tx, self.tenant, self.wanted, self.by, only, daily=self.by == "day")
-        return _grouped(found, self._key)
+        return _grouped(self._sums(only, daily=self.by == "day"), self._key)
+
+    def _sums(self, only: Sequence[str] | None, *, daily: bool) -> list[Sum]:
+        if self.by == "model":
+            return self._models_by_day
+        return sums.sums(self.tx, self.tenant, self.wanted, self.by, only, daily=daily)
+
+    @cached_property
+    def _models_by_day(self) -> list[Sum]:
+        """Models are few, so one reading serves both their ranking and their chart."""
+        return sums.sums(self.tx, self.tenant, self.wanted, "model", daily=True)
 
 
 def top_users(tx: Tx, tenant: Tenant, wanted: Filter, limit: int) -> list[Group]:
     """Users are summed in order of their ceilings, until no other could reach the list."""
-
-    def groups(users: list[str]) -> list[Group]:
-        return _grouped(sums.sums(tx, tenant, wanted, "user", users), lambda each: each.key)
-
-    ceilings = sums.user_ceilings(tx, tenant, wanted)
-    top, start, size = groups([NO_USER]), 0, 2 * limit
-    while start < len(ceilings) and (len(top) < limit or top[-1].charge <= ceilings[start][1]):
-        batch = [user for user, _ in ceilings[start : start + size]]
-        top = _largest_first(top + groups(batch))[:limit]
-        start, size = start + size, 3 * size
-    return top
+    top: list[Group] = []
+    summed: set[str] = set()
+    batch, size, depth = [NO_USER], 2 * limit, 8 * limit
+    ceilings, others = sums.user_ceilings(tx, tenant, wanted, depth)
+    while True:
+        to_beat = top[-1].charge if len(top) == limit else 1
+        could = (user for user, most in ceilings.most_common() if most >= max(to_beat, others))
+        if batch := batch + [user for user in could if user not in summed][:size]:
+            found = _grouped(sums.sums(tx, tenant, wanted, "user", batch), lambda each: each.key)
+            top = _largest_first(top + found)[:limit]
+            summed.update(batch)
+            batch, size = [], 3 * size
+        elif others >= to_beat:
+            ceilings, others = sums.user_ceilings(tx, tenant, wanted, depth := 4 * depth)
+        else:
+            return top
 
 
 def _grouped(found: Iterable[Sum], key_of: Callable[[Sum], str]) -> list[Group]:

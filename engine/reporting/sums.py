@@ -1,5 +1,6 @@
 """Sums of a tenant's usage under any filter, from the rollups. Read them in one snapshot."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
@@ -96,15 +97,38 @@ def names(
     )
 
 
-def user_ceilings(tx: Tx, tenant: Tenant, wanted: Filter) -> list[tuple[str, Nanos]]:
-    """Each end user's spend in the months that the filter touches, largest first. No filter can
-    match more of theirs than that."""
-    return tx.plain.tuples(
-        f"""SELECT value, sum(charge) FROM {rollups.facts("user_month")}
-            WHERE value > '' AND day >= %(since)s AND day < %(until)s
-            GROUP BY value ORDER BY 2 DESC""",
-        {"tenant": tenant.key, "since": month_of(wanted.since), "until": wanted.until},
-    )
+_USER_MONTHS = (
+    "usage_rollups WHERE tenant = %(tenant)s::int AND facet = 'user_month' AND value > ''"
+)
+_IN_MONTHS = "day >= %(since)s AND day < %(until)s"
+_LEADING_USERS = f"""
+    SELECT month, value, charge, at_most
+    FROM generate_series((SELECT min(day)::timestamp FROM {_USER_MONTHS} AND {_IN_MONTHS}),
+                         (SELECT max(day)::timestamp FROM {_USER_MONTHS} AND {_IN_MONTHS}),
+                         '1 month') month,
+         LATERAL (SELECT value, charge, at_most FROM {_USER_MONTHS} AND day = month::date
+                  ORDER BY at_most DESC LIMIT %(depth)s) leaders
+    UNION ALL
+    SELECT NULL, value, sum(charge), NULL FROM {rollups.unrolled("user_month")}
+    WHERE value > '' AND {_IN_MONTHS} GROUP BY value"""
+
+
+def user_ceilings(tx: Tx, tenant: Tenant, wanted: Filter, depth: int) -> tuple[Counter[str], Nanos]:
+    """The most that the filter can match for each of the `depth` end users who lead a month that
+    it touches, and the most for any other."""
+    span = {"since": month_of(wanted.since), "until": wanted.until}
+    rows = tx.plain.tuples(_LEADING_USERS, span | {"tenant": tenant.key, "depth": depth})
+    bounds: dict[object, list[float]] = defaultdict(list)
+    for month, _, _, at_most in rows:
+        if month:
+            bounds[month].append(at_most)
+    # Whoever is missing from a month's full list spent no more in it than the last one listed.
+    unlisted = Counter({m: int(min(each)) for m, each in bounds.items() if len(each) == depth})
+    others = unlisted.total()
+    ceilings = Counter({user: others for _, user, _, _ in rows})
+    for month, user, charge, _ in rows:
+        ceilings[user] += charge - unlisted[month]
+    return ceilings, others
 
 
 def _terms(

@@ -99,8 +99,7 @@ def stacked(
         for n, run in enumerate(runs)
     ]
     ticks = _ticks(max(sum(bar.amounts) for bar in bars))
-    paths = [_path(bars, index, ticks[0]) for index in range(len(series))]
-    return Chart(unit, list(series), bars, ticks, paths)
+    return Chart(unit, list(series), bars, ticks, _paths(bars, ticks[0]))
 
 
 def _ticks(peak: Nanos) -> list[Nanos]:
@@ -111,12 +110,14 @@ def _ticks(peak: Nanos) -> list[Nanos]:
     return [step * n for n in range(max(-(-peak // step), 1), -1, -1)]
 
 
-def _path(bars: list[Bar], index: int, top: Nanos) -> str:
+def _paths(bars: list[Bar], top: Nanos) -> list[str]:
     # A chart of a few days would otherwise be a few slabs.
     width = min(0.72, len(bars) / 14)
-    return "".join(
-        f"M{n + (1 - width) / 2:.2f} {100 - 100 * sum(bar.amounts[:index]) / top:.2f}"
-        f"h{width:.2f}v-{100 * bar.amounts[index] / top:.2f}h-{width:.2f}z"
-        for n, bar in enumerate(bars)
-        if bar.amounts[index]
-    )
+    across, paths = f"{width:.2f}", ["" for _ in bars[0].amounts]
+    for n, bar in enumerate(bars):
+        left, base = f"{n + (1 - width) / 2:.2f}", 100.0
+        for index, amount in enumerate(bar.amounts):
+            if height := 100 * amount / top:
+                paths[index] += f"M{left} {abs(base):.2f}h{across}v-{height:.2f}h-{across}z"
+                base -= height
+    return paths

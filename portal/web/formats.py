@@ -98,6 +98,15 @@ def tick_text(nanos: Nanos, step: Nanos) -> str:
     )
 
 
+def tip_lines(amounts: list[Nanos], openings: list[Markup]) -> Markup:
+    """A line of a chart's tooltip for each amount. A chart has some 500, too many for a template."""
+    notation = _notation()
+    lines = zip(openings, amounts, strict=True)
+    return Markup(
+        "".join(f"{tag}{notation.exact(notation.rounded(n))}</i>" for tag, n in lines if n)
+    )
+
+
 def roughly(nanos: Nanos) -> Nanos:
     """For a rate, which is no one's money: to the cent, or to two figures below that."""
     return round(nanos, -min(7, max(len(str(nanos)) - 2, 0)))
@@ -229,6 +238,7 @@ def install(app: Flask) -> None:
         as_json=as_json,
         counted=counted,
         tick_text=tick_text,
+        tip_lines=tip_lines,
         month=lambda value: f"{value:%B %Y}",
         period=lambda value: f"{value:%Y-%m}",
         span=span,

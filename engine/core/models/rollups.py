@@ -2,6 +2,7 @@
 
 from datetime import date
 
+from sqlalchemy import Computed, Double
 from sqlalchemy.orm import Mapped, mapped_column
 
 from engine.core.models.base import Base, BigInt, Total
@@ -30,6 +31,14 @@ class UsageRollup(Base):
     postpaid: Mapped[bool] = mapped_column(primary_key=True)
     count: Mapped[BigInt]
     charge: Mapped[Total]
+    # For an end user's month: the next power of two above `charge`.
+    at_most: Mapped[float | None] = mapped_column(
+        Double,
+        Computed(
+            "CASE WHEN facet = 'user_month' "
+            "THEN 2 ^ ceil(ln(greatest(charge, 1)::float8) / ln(2) + 1e-9) END"
+        ),
+    )
 
 
 class RevenueRollup(Base):

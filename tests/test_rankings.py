@@ -1,0 +1,88 @@
+"""The largest end users and tenants are found from a few rollups, and are those of a full sort."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from engine.core.periods import DAY, month_of, previous_month, utcnow
+from engine.reporting import business, summary
+from engine.reporting.filters import Filter
+from engine.reporting.revenue import RevenueReader
+from tests.harness import turn, usd
+
+SPREADS = {
+    "skewed": lambda chance: f"{0.01 + chance.random() ** 30 * 50:.2f}",
+    "even": lambda chance: f"0.{chance.randint(50, 60)}",
+    "tied": lambda chance: "0.25",
+}
+
+
+@pytest.mark.parametrize("spread", SPREADS)
+def test_the_top_end_users_are_those_of_a_full_sort(site, spread):
+    tenant, chance, now, spent = site.tenant(postpaid=True), random.Random(spread), utcnow(), []
+    for count in (900, 30):
+        site.roll_up()
+        new = [
+            (
+                f"u{chance.randrange(300)}",
+                now - chance.randrange(100) * DAY,
+                SPREADS[spread](chance),
+            )
+            for _ in range(count)
+        ]
+        site.billing.debit(turn(tenant, cost, user=user, occurred_at=at) for user, at, cost in new)
+        spent += new
+
+    with site.runtime.portal.transaction(tenant=tenant.key, snapshot=True) as tx:
+        for _ in range(25):
+            start, end = sorted(now.date() - chance.randrange(100) * DAY for _ in range(2))
+            limit, charges = chance.choice([1, 2, 7]), Counter()
+            for user, at, cost in spent:
+                charges[user] += usd(cost) * (start <= at.date() <= end)
+            found = summary.top_users(tx, tenant, Filter(start, end), limit)
+
+            expected = sorted((+charges).items(), key=lambda each: (-each[1], each[0]))[:limit]
+            assert [(group.key, group.charge) for group in found] == expected
+
+
+def test_the_top_end_users_of_thousands_take_few_rollups_to_find(site):
+    tenant, today = site.tenant(postpaid=True), utcnow().date()
+    site.billing.debit(turn(tenant, f"{20 / n:.4f}", user=f"u{n}") for n in range(1, 3000))
+    site.roll_up()
+    site.sql("ANALYZE usage_rollups")
+    fetched = "SELECT idx_tup_fetch FROM pg_stat_xact_all_tables WHERE relname = 'usage_rollups'"
+
+    with site.runtime.portal.transaction(tenant=tenant.key, snapshot=True) as tx:
+        before = tx.plain.value(fetched)
+        found = summary.top_users(tx, tenant, Filter(today - DAY, today), 3)
+        read = tx.plain.value(fetched) - before
+
+    assert [group.key for group in found] == ["u1", "u2", "u3"]
+    assert read < 300
+
+
+def test_every_page_of_tenants_by_spend_is_that_of_a_full_sort(new_site):
+    site, chance, month = new_site(), random.Random(1), month_of(utcnow().date())
+    tenants, spent = [site.tenant(postpaid=True) for _ in range(20)], Counter()
+    for some in (tenants[:15], tenants[12:17]):
+        site.roll_up()
+        for tenant in some:
+            site.billing.debit([turn(tenant, cost := chance.choice("1123"))])
+            spent[tenant.id] += usd(cost)
+    with site.staff() as tx:
+        reader = RevenueReader(tx)
+        accounts = business.Accounts(tx, reader, month)
+        by_id = [each.tenant.id for each in accounts.listed("id", False, 0, 20)]
+
+        for offset in range(20):
+            for sign in (1, -1):
+                page = accounts.listed("this_month", sign < 0, offset, 3)
+                expected = sorted(by_id, key=lambda name: sign * spent[name])[offset : offset + 3]
+                assert [each.tenant.id for each in page] == expected
+            assert (
+                reader.by_tenant(month, offset, 3) == reader.by_tenant(month)[offset : offset + 3]
+            )
+        largest = [each.this_month for each in accounts.largest(4)]
+        assert largest == sorted(spent.values(), reverse=True)[:4]
+        assert reader.spending(previous_month(month), 3) == {}
