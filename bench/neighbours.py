@@ -110,11 +110,20 @@ def _downloads(site: Any, noisy: Any) -> AbstractContextManager[object]:
     )
 
 
-def _wrong_keys(site: Any, noisy: Any) -> AbstractContextManager[object]:
+@contextmanager
+def _wrong_keys(site: Any, noisy: Any) -> Iterator[None]:
+    """Each connection sends another turn, with another key, as soon as it is refused."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 8192), most))
-    head = "POST /v1/turns HTTP/1.1\r\nAuthorization: Bearer tl_"
-    return _stalled(site, [f"{head}{n}" for n in range(2000)])
+    script = Path(__file__).with_name("wrong_keys.lua")
+    command = ["wrk", "-t1", "-c2000", "-d90", "--timeout", "30", "-s", str(script), site.url]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as flood:
+        try:
+            yield
+        finally:
+            flood.terminate()
+    # The refusals that are still waiting would fall on the next measurement.
+    site.api.request("GET", "/v1/tenants", headers={"Authorization": "Bearer tl_0"})
 
 
 @contextmanager
@@ -185,7 +194,7 @@ _NUISANCES: dict[str, Nuisance] = {
     "`pin`, while `backup` runs over and over": _pin_during_backup,
     "A webhook endpoint trickles its reply": _trickling_webhook,
     "An unpaid turn cannot be read": _unreadable_turn,
-    "2,000 connections with wrong keys": _wrong_keys,
+    "2,000 connections send wrong keys, over and over": _wrong_keys,
     "Batches of 1,000, back to back": _batches,
 }
 

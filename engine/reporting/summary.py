@@ -36,7 +36,10 @@ class Totals:
 def totals(tx: Tx, tenant: Tenant, wanted: Filter) -> Totals:
     if wanted.claim is not None:
         return Totals(wanted.claim.count, wanted.claim.amount)
-    found = sums.sums(tx, tenant, wanted, "day", daily=True)
+    return _added_up(sums.sums(tx, tenant, wanted, "day", daily=True))
+
+
+def _added_up(found: list[Sum]) -> Totals:
     days: Counter[date] = Counter()
     for each in found:
         days[each.day] += each.charge
@@ -52,6 +55,11 @@ class Breakdown:
     names: ModelNames
     wanted: Filter
     by: By
+
+    def totals(self) -> Totals:
+        if self.by == "model" and self.wanted.claim is None:
+            return _added_up(self._models_by_day)
+        return totals(self.tx, self.tenant, self.wanted)
 
     def ranked(self, limit: int | None = None) -> list[Group]:
         """Days newest first, and other groups by their charge."""
@@ -100,7 +108,7 @@ class Breakdown:
 
     @cached_property
     def _models_by_day(self) -> list[Sum]:
-        """Models are few, so one reading serves both their ranking and their chart."""
+        """Models are few, so one reading serves the totals, the ranking and the chart."""
         return sums.sums(self.tx, self.tenant, self.wanted, "model", daily=True)
 
 

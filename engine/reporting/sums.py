@@ -200,7 +200,7 @@ def _read(tx: Tx, tenant: Tenant, wanted: Filter, term: _Term, by: By, daily: bo
     one_key = len(set(term.keys.values())) == 1
     column = "item" if by == "model" else "NULL::text" if one_key else "value"
     rows = tx.plain.tuples(
-        f"""SELECT {column}, {"day" if daily else "NULL::date"}, sum(count), sum(charge)
+        f"""SELECT {column}, {"day" if daily else "NULL::date"}, sum(count)::bigint, sum(charge)
             FROM {rollups.facts(term.facet)}
             WHERE value = ANY (%(values)s::text[]) AND day >= %(since)s AND day < %(until)s {where}
             GROUP BY 1, 2""",

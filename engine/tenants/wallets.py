@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from datetime import datetime
 
-from sqlalchemy import func, select
+from sqlalchemy import bindparam, func, select
 
 from engine.core.database import Tx
 from engine.core.models.corrections import Correction
@@ -45,21 +45,23 @@ class Standing:
         return self.balance - self.held if not self.postpaid else self.balance
 
 
+_HELD = select(func.coalesce(func.sum(Hold.amount), 0)).where(
+    Hold.tenant_key == bindparam("key"), Hold.expires_at > bindparam("now")
+)
+_UNPAID = select(func.coalesce(func.sum(UnpaidTurn.charge), 0)).where(
+    UnpaidTurn.tenant_key == bindparam("key")
+)
+_STANDING = select(
+    Wallet.postpaid,
+    Wallet.suspended,
+    Wallet.balance,
+    _HELD.scalar_subquery(),
+    _UNPAID.scalar_subquery(),
+    UNBILLED,
+    Wallet.last_id,
+    Wallet.rate_card,
+).where(Wallet.tenant_key == bindparam("key"))
+
+
 def standing(tx: Tx, tenant_key: int, now: datetime) -> Standing:
-    held = select(func.coalesce(func.sum(Hold.amount), 0)).where(
-        Hold.tenant_key == tenant_key, Hold.expires_at > now
-    )
-    unpaid = select(func.coalesce(func.sum(UnpaidTurn.charge), 0)).where(
-        UnpaidTurn.tenant_key == tenant_key
-    )
-    figures = select(
-        Wallet.postpaid,
-        Wallet.suspended,
-        Wallet.balance,
-        held.scalar_subquery(),
-        unpaid.scalar_subquery(),
-        UNBILLED,
-        Wallet.last_id,
-        Wallet.rate_card,
-    )
-    return Standing(*tx.execute(figures.where(Wallet.tenant_key == tenant_key)).one())
+    return Standing(*tx.execute(_STANDING, {"key": tenant_key, "now": now}).one())

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from datetime import timedelta
 
-from sqlalchemy import delete, exists, func, select
+from sqlalchemy import bindparam, delete, exists, func, select
 
 from engine.core.database import Tx
 from engine.core.periods import utcnow
@@ -78,14 +78,18 @@ def start(
     return visitor
 
 
+# Every page begins with this, and building it took longer than running it.
+_LIVE = (
+    select(BrowserSession, User, Membership)
+    .outerjoin(User, User.id == BrowserSession.user_id)
+    .outerjoin(Membership, Membership.user_id == BrowserSession.user_id)
+    .where(BrowserSession.digest == bindparam("digest"), BrowserSession.expires_at > func.now())
+    .where(~_SHUT_OUT)
+)
+
+
 def load(tx: Tx, token: str) -> Visitor | None:
-    rows = tx.execute(
-        select(BrowserSession, User, Membership)
-        .outerjoin(User, User.id == BrowserSession.user_id)
-        .outerjoin(Membership, Membership.user_id == BrowserSession.user_id)
-        .where(BrowserSession.digest == digest(token), BrowserSession.expires_at > func.now())
-        .where(~_SHUT_OUT)
-    ).all()
+    rows = tx.execute(_LIVE, {"digest": digest(token)}).all()
     if not rows:
         return None
     session, user, _ = rows[0]

@@ -205,6 +205,8 @@ def _start_child(settings: Settings) -> Runtime:
 
 
 def run_worker(runtime: Runtime) -> None:
+    # Where it shares cores with the web processes, their requests come first.
+    os.nice(10)
     stop = threading.Event()
     for signum in (signal.SIGTERM, signal.SIGINT):
         signal.signal(signum, lambda *_: stop.set())

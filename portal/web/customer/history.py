@@ -61,7 +61,8 @@ def _filter_page(
 
 def _explore(tx: Tx, access: Access, names: ModelNames) -> dict[str, Any]:
     tenant, wanted, by = access.tenant, usage_filters.read(tx, access, names), _by()
-    totals = summary.totals(tx, tenant, wanted)
+    breakdown = summary.Breakdown(tx, tenant, names, wanted, by)
+    totals = breakdown.totals()
     page = usage.page_within(tx, tenant, wanted, totals, window())
     closed = invoices.of_tenant(tx, access.key) if any(r.accrual_id for r in page.rows) else []
     found: dict[str, Any] = {"by": by, "totals": totals, "page": page, "chart": None}
@@ -71,7 +72,6 @@ def _explore(tx: Tx, access: Access, names: ModelNames) -> dict[str, Any]:
         return found
 
     first, last = min(totals.days), max(totals.days)
-    breakdown = summary.Breakdown(tx, tenant, names, replace(wanted, start=first, end=last), by)
     ranked: list[summary.Group] = []
 
     def read(offset: int, limit: int) -> list[summary.Group]:

@@ -44,9 +44,9 @@ def page(access: Access) -> str:
     with access.read() as tx:
         auto = auto_topup.standing(tx, tenant, now)
         owing = [each for each in invoices.standings(tx, access.key, now) if each.owed]
-        totals, names = summary.totals(tx, tenant, period), usage_filters.names_of(tx, access)
+        names = usage_filters.names_of(tx, access)
         by_model = summary.Breakdown(tx, tenant, names, period, "model")
-        models = by_model.ranked()
+        totals, models = by_model.totals(), by_model.ranked()
         chart = charts.of_breakdown(by_model, models, totals.days, start, today)
         users = summary.top_users(tx, tenant, period, _TOP_USERS + 1)
     rate = _daily_rate(totals.days, tenant, now)
