@@ -8,16 +8,17 @@ import socket
 import subprocess
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import psutil
 
-from bench.setting import Setting, heading, make_tenants, row
+from bench.setting import ROUNDS, Setting, heading, make_tenants, row
 from portal.notifications import endpoints, outbox
 from tests.harness import TURNLEDGER, eventually, hold, turn
 
@@ -186,6 +187,7 @@ def _unreadable_turn(site: Any, noisy: Any) -> Iterator[None]:
 
 
 _NUISANCES: dict[str, Nuisance] = {
+    "Nothing": lambda site, noisy: nullcontext(),
     "50,000 end users under a `*` budget, 10,000 of them at it": _many_users,
     "32 clients send small turns in chunks": _chunked,
     "16 connections with no key declare 4 MiB and stall": _keyless,
@@ -200,17 +202,19 @@ _NUISANCES: dict[str, Nuisance] = {
 
 
 def run(setting: Setting) -> None:
-    with setting.site() as site:
-        make_tenants(site, "bystander", 1, postpaid=False)
-        noisy, results = site.tenant(postpaid=True, email="ap@example.com"), {}
-        quiet = []
-        for name, nuisance in _NUISANCES.items():
-            quiet.append(_bystander(site, setting.seconds))
-            with nuisance(site, noisy):
-                results[name] = _bystander(site, setting.seconds)
-    usual, longest, errors = zip(*quiet, strict=True)
-    results = {"Nothing": (median(usual), median(longest), sum(errors))} | results
-    columns = "A bystander's p99", "Against quiet", "Its longest wait", "Its errors"
+    rounds: dict[str, list[tuple[float, float, int]]] = defaultdict(list)
+    for _ in range(ROUNDS):
+        with setting.site() as site:
+            make_tenants(site, "bystander", 1, postpaid=False)
+            noisy = site.tenant(postpaid=True, email="ap@example.com")
+            _bystander(site, 1)
+            for name, nuisance in _NUISANCES.items():
+                with nuisance(site, noisy):
+                    rounds[name].append(_bystander(site, setting.seconds))
+    quiet = median(p99 for p99, _, _ in rounds["Nothing"])
+    columns = "A bystander's p99", "Against quiet", "Worst round", "Its longest wait", "Its errors"
     heading("While one tenant does this", *columns)
-    for name, (p99, most, failed) in results.items():
-        row(name, f"{p99:.1f} ms", f"{p99 / median(usual):.1f}×", f"{most:.0f} ms", failed)
+    for name, measured in rounds.items():
+        p99s, longest, errors = zip(*measured, strict=True)
+        ratios = (f"{p99 / quiet:.1f}×" for p99 in (median(p99s), max(p99s)))
+        row(name, f"{median(p99s):.1f} ms", *ratios, f"{max(longest):.0f} ms", sum(errors))
