@@ -21,7 +21,7 @@ from engine.metering.requests import Release
 from engine.outcomes import Released
 from portal.accounts import keys
 from portal.app import create_app
-from portal.server import bodies, lanes, wsgi
+from portal.server import bodies, key_checks, lanes, wsgi
 from portal.server.key_checks import KeyChecks
 from portal.web import downloads
 from tests.callers import Api
@@ -102,7 +102,9 @@ def test_one_key_cannot_use_up_the_room_for_large_bodies():
     asyncio.run(run())
 
 
-def test_two_thousand_wrong_keys_cost_one_query_and_a_right_one_is_found(site):
+def test_two_thousand_wrong_keys_cost_one_query_and_a_right_one_is_found(site, monkeypatch):
+    monkeypatch.setattr(key_checks, "SECONDS_PER_REFUSAL", 0)
+
     async def run():
         checks = KeyChecks(keys.KeyCache(site.runtime.portal), site.runtime.portal)
         return await asyncio.gather(
@@ -113,6 +115,22 @@ def test_two_thousand_wrong_keys_cost_one_query_and_a_right_one_is_found(site):
         *wrong, right = asyncio.run(run())
 
     assert (set(wrong), right.id, read.call_count) == ({None}, keys.id_of(site.key), 1)
+
+
+def test_wrong_keys_wait_their_turn_up_to_a_limit_and_a_right_one_does_not(site, monkeypatch):
+    monkeypatch.setattr(key_checks, "SECONDS_PER_REFUSAL", 3600)
+    monkeypatch.setattr(key_checks, "MAX_REFUSALS_WAITING", 90)
+
+    async def run():
+        checks = KeyChecks(keys.KeyCache(site.runtime.portal), site.runtime.portal)
+        wrong = [asyncio.create_task(checks.find(f"tl_{n}")) for n in range(100)]
+        await asyncio.sleep(0)
+        wrong[5].cancel()
+        await wrong[0]
+        right = await checks.find(site.key)
+        return right.id, [n for n, each in enumerate(wrong) if each.done()]
+
+    assert asyncio.run(run()) == (keys.id_of(site.key), [0, 5, *range(90, 100)])
 
 
 def test_a_flood_of_wrong_keys_leaves_a_right_one_served(site):

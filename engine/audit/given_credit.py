@@ -35,7 +35,5 @@ _TOPUPS = """
 
 def first_fault(tx: Tx, tenant_key: int) -> tuple[str, str] | None:
     """The id at fault, and what is wrong with it."""
-    for check in (_CORRECTIONS, _TOPUPS):
-        for name, fault in tx.plain.tuples(check, {"tenant": tenant_key}, hot=True):
-            return name, fault
-    return None
+    checks = [tx.plain.queue(check, {"tenant": tenant_key}) for check in (_CORRECTIONS, _TOPUPS)]
+    return next((found for check in checks for found in check.rows), None)

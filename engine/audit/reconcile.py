@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime, timedelta
+from itertools import batched
 from typing import NamedTuple
 
 import msgspec
@@ -13,10 +14,13 @@ from engine.audit import continuous, rollup_checksums, verify
 from engine.audit.against_stripe import Drift, compare_with_stripe
 from engine.core.database import Database, Tx
 from engine.core.models.deployment import Reconciliation
+from engine.core.models.invoices import Invoice
 from engine.core.models.tenants import Tenant
 from engine.core.paging import Page, Window, keyset, page_of
+from engine.core.periods import next_month
+from engine.core.queries import among
 from engine.errors import NotFound, Problem
-from engine.invoicing import closing, invoices
+from engine.invoicing import closing
 from engine.money import Nanos, format_amount
 from engine.reporting import rollups
 from engine.reporting.rollups import GRAIN, Span
@@ -28,6 +32,7 @@ BOOKS = "books"
 # The usage rollups, the revenue rollups, wallets and invoices, and last of all Stripe.
 STEPS = 4
 EPOCH, MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
+_TENANTS_PER_STATEMENT = 200
 _ROWS_PER_STATEMENT = 500_000
 _FIGURES = {
     2: "revenue",
@@ -220,21 +225,24 @@ def _wallets(tx: Tx, usage: dict[int, _UsageTotals]) -> Iterator[Drift]:
 def _invoices(
     tx: Tx, tenants: dict[int, Tenant], usage: dict[int, _UsageTotals]
 ) -> Iterator[Drift]:
-    invoiced = set(tx.plain.column("SELECT DISTINCT tenant FROM invoices"))
-    for key, accrued in tx.plain.tuples("SELECT tenant, accrued FROM wallets"):
-        previous = None
-        for invoice in invoices.of_tenant(tx, key) if key in invoiced else ():
-            lines = closing.claimed(tx, tenants[key], previous, invoice.period, invoice.cutoff)
-            off = invoice.total - sum(line.amount for line in lines)
-            if off or lines != invoice.read_lines():
+    accrued = dict(tx.plain.tuples("SELECT tenant, accrued FROM wallets"))
+    for keys in batched(accrued, _TENANTS_PER_STATEMENT, strict=False):
+        issued = select(Invoice).where(among(Invoice.tenant_key, keys)).order_by(Invoice.period)
+        corrected, latest = closing.corrections(tx, keys), dict[int, Invoice]()
+        for invoice in tx.scalars(issued).all():
+            previous = latest.get(key := invoice.tenant_key)
+            used = closing.usage_lines(tx, tenants[key], previous, invoice.period, invoice.cutoff)
+            given_back = corrected.get((key, next_month(previous.period) if previous else None), [])
+            off = invoice.total - sum(line.amount for line in used + given_back)
+            if off or used + given_back != invoice.read_lines():
                 yield Drift(key, "invoice", f"invoice {invoice.id}", "its events", off)
             if off := invoice.carried_in - (previous.carried_out if previous else 0):
                 yield Drift(key, "invoice", f"the carry into {invoice.id}", "what was left", off)
-            given_back = sum(line.amount for line in lines if line.correction_id)
-            accrued -= invoice.total - given_back
-            previous = invoice
-        if off := accrued - usage[key].uninvoiced:
-            yield Drift(key, "unbilled", "the unbilled total", "its events", off)
+            accrued[key] -= invoice.total - sum(line.amount for line in given_back)
+            latest[key] = invoice
+        for key in keys:
+            if off := accrued[key] - usage[key].uninvoiced:
+                yield Drift(key, "unbilled", "the unbilled total", "its events", off)
 
 
 def _rebuild_usage(database: Database, tenant: int) -> None:

@@ -196,11 +196,11 @@ def check(
 
     key = {"tenant": tenant.key}
     with read() as tx:
-        wallet = tx.plain.tuples(_WALLET, key, hot=True)
-        unpaid = tx.plain.tuples(_PAYMENTS, key, hot=True)
-        cards = rate_cards.timeline(tx, tenant.key)
+        reading = [tx.plain.queue(statement, key) for statement in (_WALLET, _PAYMENTS)]
         # A correction can have a million rows, so they are read once in each full pass.
         given = None if at.checked_id else given_credit.first_fault(tx, tenant.key)
+        cards = rate_cards.timeline(tx, tenant.key)
+        wallet, unpaid = (each.rows for each in reading)
     if not wallet:
         return fault("the wallet", "is missing")
     if given:
@@ -216,8 +216,10 @@ def check(
         if at.checked_id >= (highest or 0):
             break
         with read() as tx:
-            # Numbers have gaps, so a chunk starts at the next one that is in use.
-            first = tx.plain.value(_NEXT, key | {"after": at.checked_id}, hot=True) or highest
+            # Numbers have gaps, so each of several chunks starts at the next one in use.
+            first = at.checked_id + 1
+            if last_id - first >= CHUNK:
+                first = tx.plain.value(_NEXT, key | {"after": at.checked_id}, hot=True) or highest
             span = {"after": at.checked_id, "upto": min(first + CHUNK - 1, last_id)}
             [(rows, chunk_accrued, postpaid, number, found, last, accruals)] = tx.plain.tuples(
                 _ROWS, terms | span | {"seq": at.seq, "balance": at.balance}, hot=True

@@ -8,9 +8,11 @@ from engine.core.models.month_end import ReceivableEntry
 from engine.stripe_api.stripe_invoices import StripeInvoice
 
 
-def post_issued(tx: Tx, invoice: Invoice) -> None:
-    key, due = invoice.tenant_key, invoice.amount_due
-    tx.add(ReceivableEntry(tenant_key=key, period=invoice.period, invoiced=due))
+def post_issued(tx: Tx, invoices: list[Invoice]) -> None:
+    tx.add_all(
+        ReceivableEntry(tenant_key=each.tenant_key, period=each.period, invoiced=each.amount_due)
+        for each in invoices
+    )
 
 
 def post_difference(tx: Tx, sent: Collection, theirs: StripeInvoice) -> None:

@@ -21,6 +21,7 @@ from engine.core.models.corrections import Correction
 from engine.core.models.deployment import DeploymentStamp
 from engine.core.models.month_end import StoredMonth
 from engine.core.models.rollups import RevenueRollup
+from engine.core.models.tenants import Tenant
 from engine.core.periods import month_of, next_month
 from engine.core.plain_sql import as_json
 from engine.money import Nanos
@@ -97,8 +98,15 @@ class _Edge(NamedTuple):
     balance: Nanos
 
 
+def first_month(tx: Tx) -> date:
+    """The UTC month in which the first tenant was made, or else the present one."""
+    began = func.coalesce(func.min(Tenant.created_at), func.now())
+    return month_of(tx.scalars(select(began)).one().astimezone(UTC).date())
+
+
 def at_end_of(tx: Tx, month: date) -> Position:
-    return _position(tx, month)[0]
+    # Nothing is posted before the first tenant is made, and no such month is ever stored.
+    return _position(tx, month)[0] if month >= first_month(tx) else Position({}, {})
 
 
 def now(tx: Tx) -> Position:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass
-from datetime import UTC, date, datetime
+from datetime import date, datetime
 
 from msgspec import Struct
 from msgspec.structs import astuple
@@ -122,19 +122,11 @@ class Report:
     own_usage: Nanos
 
 
-def first_month(tx: Tx) -> date:
-    """The UTC month in which the first tenant was made, or else the present one."""
-    began = func.coalesce(func.min(Tenant.created_at), func.now())
-    return month_of(tx.scalars(select(began)).one().astimezone(UTC).date())
-
-
 def of_month(tx: Tx, month: date, now: datetime) -> Report:
     if month > (present := month_of(now.date())):
         raise Invalid(f"month must not be after {present:%Y-%m}, the present one in UTC", "month")
     ended, edge = month < present, positions.end_of(month)
-    # Nothing is posted before the first tenant is made, and no such month is ever stored.
-    begun = month > first_month(tx)
-    start = positions.at_end_of(tx, previous_month(month)) if begun else positions.Position({}, {})
+    start = positions.at_end_of(tx, previous_month(month))
     end = positions.at_end_of(tx, month) if ended else positions.now(tx)
     day, nothing = edge.date() - DAY if ended else now.date(), Totals()
     every = select(Tenant.key, Tenant.id, Tenant.created_at < edge).order_by(Tenant.id)

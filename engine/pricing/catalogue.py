@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from datetime import UTC, date, datetime, time
 from decimal import ROUND_HALF_EVEN, Decimal
 
-from genai_prices import data, types
 from msgspec.structs import replace
+lazy from genai_prices import data, types
 
 from engine.money import EXACT
 from engine.pricing import rates

@@ -9,8 +9,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
+from typing import Any
 
-from sqlalchemy import func, insert, select
+from sqlalchemy import CompoundSelect, bindparam, func, insert, null, select, union_all
 
 from engine.core.database import Tx
 from engine.core.models.prices import RateCard, RateCardChoice
@@ -101,25 +102,25 @@ def choose(tx: Tx, wallet: Wallet, text: str) -> None:
         tx.execute(insert(RateCardChoice).values(tenant_key=wallet.tenant_key, rate_card=name))
 
 
+_CHOSEN = RateCardChoice.tenant_key == bindparam("tenant_key")
+# Each pinned version of a card that the tenant has been on, and each choice of one, in order.
+_CHANGES: CompoundSelect[*tuple[Any, ...]] = union_all(
+    select(RateCard.pinned_at.label("since"), RateCard.name, RateCard.id.label("version")).where(
+        (RateCard.name == DEFAULT)
+        | RateCard.name.in_(select(RateCardChoice.rate_card).where(_CHOSEN))
+    ),
+    select(RateCardChoice.since, RateCardChoice.rate_card, null()).where(_CHOSEN),
+).order_by("since", "version")
+
+
 def timeline(tx: Tx, tenant_key: int) -> list[tuple[datetime, int]]:
     """From when each version applied to a tenant, by its id, oldest first."""
-    chosen = select(RateCardChoice).where(RateCardChoice.tenant_key == tenant_key)
-    choices = tx.scalars(chosen).all()
-    theirs = RateCard.name.in_({DEFAULT, *(choice.rate_card for choice in choices)})
-    changes: list[RateCard | RateCardChoice] = [
-        *tx.scalars(select(RateCard).where(theirs)),
-        *choices,
-    ]
-    name, latest, spans = DEFAULT, dict[str, int](), list[tuple[datetime, int]]()
-    for change in sorted(changes, key=_moment):
-        if isinstance(change, RateCard):
-            latest[change.name] = change.id
+    chosen, latest, spans = DEFAULT, dict[str, int](), list[tuple[datetime, int]]()
+    for since, name, version in tx.execute(_CHANGES, {"tenant_key": tenant_key}):
+        if version is None:
+            chosen = name
         else:
-            name = change.rate_card
-        if name in latest and (not spans or spans[-1][1] != latest[name]):
-            spans.append((_moment(change), latest[name]))
+            latest[name] = version
+        if chosen in latest and (not spans or spans[-1][1] != latest[chosen]):
+            spans.append((since, latest[chosen]))
     return spans
-
-
-def _moment(change: RateCard | RateCardChoice) -> datetime:
-    return change.pinned_at if isinstance(change, RateCard) else change.since

@@ -24,7 +24,12 @@ UNBILLED = Wallet.accrued - _GIVEN_BACK.scalar_subquery() - _INVOICED.scalar_sub
 
 def lock(tx: Tx, tenant_key: int) -> Wallet:
     """Until the transaction ends, nothing else debits, credits or holds this wallet."""
-    return tx.get_one(Wallet, tenant_key, with_for_update=True)
+    return lock_all(tx, [tenant_key], skip_busy=False)[tenant_key]
+
+
+def lock_all(tx: Tx, tenant_keys: list[int], *, skip_busy: bool) -> dict[int, Wallet]:
+    theirs = select(Wallet).where(Wallet.tenant_key.in_(tenant_keys))
+    return {w.tenant_key: w for w in tx.scalars(theirs.with_for_update(skip_locked=skip_busy))}
 
 
 @dataclass(frozen=True, slots=True)

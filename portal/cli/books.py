@@ -59,8 +59,8 @@ def close(period: str, tenant_id: str | None) -> None:
         if not chosen and month >= month_of(now.date()):
             raise Invalid(f"{month:%Y-%m} has not ended")
         with session.progress("Tenants", len(chosen)) as advance:
-            for tenant in chosen:
-                done = closing.try_close(runtime.payments, tenant, month, now)
+            for done in closing.close_each(runtime.payments, [(t, month) for t in chosen], now):
+                tenant = done.tenant
                 if done.error:
                     click.echo(f"{tenant.id}: {done.error}", err=True)
                     failed += 1

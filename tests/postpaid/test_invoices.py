@@ -177,9 +177,11 @@ def test_the_worker_closes_an_hour_after_the_month_and_one_failure_stops_no_othe
     )
     site.billing.debit([event(tokyo, 100, occurred_at=during(LAST)), event(tokyo, 1)])
     month = month_of(day_of(tokyo.created_at, tokyo.zone))
-    end, real = start_of(next_month(month), tokyo.zone), closing._usage
+    end, real = start_of(next_month(month), tokyo.zone), closing.usage_lines
     monkeypatch.setattr(
-        closing, "_usage", lambda tx, t, *rest: 1 / 0 if t.id == broken.id else real(tx, t, *rest)
+        closing,
+        "usage_lines",
+        lambda tx, t, *rest: 1 / 0 if t.id == broken.id else real(tx, t, *rest),
     )
 
     def run(now):
@@ -191,6 +193,24 @@ def test_the_worker_closes_an_hour_after_the_month_and_one_failure_stops_no_othe
     assert tokyo.id not in run(end + timedelta(minutes=59))
     assert run(end + timedelta(minutes=60))[tokyo.id] == [usd("1"), usd("0.01")]
     assert run(end + DAY) == {broken.id: ZeroDivisionError, lima.id: [0]}
+
+
+def test_tenants_closed_together_wait_for_no_other_wallet_and_get_their_own_invoices(site):
+    busy, done, *rest = tenants = [postpaid(site) for _ in range(30)]
+    for n, tenant in enumerate(tenants, 1):
+        site.billing.debit([event(tenant, 100 * n, occurred_at=during(m)) for m in (SECOND, LAST)])
+    close(site, done, LAST)
+    order = [*rest[:3], done, busy, *rest[3:]]
+
+    closings = closing.close_each(site.runtime.payments, [(t, LAST) for t in order], utcnow())
+    with site.locked(busy):
+        first = next(closings)
+        assert [site.count("invoices", tenant) for tenant in (busy, rest[0])] == [0, 2]
+    totals = {c.tenant.id: [i.total for i in c.invoices] for c in (first, *closings)}
+
+    expected = {tenant.id: [usd(str(n))] * 2 for n, tenant in enumerate(tenants, 1)}
+    assert totals == expected | {done.id: []}
+    assert {site.count("receivable_entries", tenant) for tenant in tenants} == {2}
 
 
 KILLED_SENDER = """

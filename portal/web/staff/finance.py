@@ -13,6 +13,7 @@ from engine.core.periods import DAY, month_of, next_month, parse_month, previous
 from engine.errors import NotFound
 from engine.money import Nanos, format_amount
 from engine.month_end import report as month_end
+from engine.month_end.positions import first_month
 from engine.reporting import revenue
 from engine.reporting.export import Number, table_csv
 from portal.context import price_book
@@ -70,7 +71,7 @@ def month_end_page() -> str:
     understands("month", "page")
     with snapshot() as tx:
         months = [_present()]
-        first = month_end.first_month(tx)
+        first = first_month(tx)
         while months[-1] > first:
             months.append(previous_month(months[-1]))
         report = month_end.of_month(tx, _month() or months[:2][-1], utcnow())
