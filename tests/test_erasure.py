@@ -79,7 +79,7 @@ def test_every_column_of_text_is_erased_or_known_to_be_safe(site):
     found = site.sql(
         """SELECT table_name || '.' || column_name FROM information_schema.columns
            WHERE table_schema = 'public' AND table_name NOT LIKE 'citus%' AND ltrim(udt_name, '_')
-               NOT IN ('bool', 'int2', 'int4', 'int8', 'numeric', 'date', 'timestamptz')"""
+               NOT IN ('bool', 'int2', 'int4', 'int8', 'numeric', 'float8', 'date', 'timestamptz')"""
     )
     listed = columns(";".join([ERASED, *SAFE.values()]))
     assert sorted(name for (name,) in found) == sorted(listed)

@@ -46,7 +46,8 @@ def test_the_top_end_users_are_those_of_a_full_sort(site, spread):
             assert [(group.key, group.charge) for group in found] == expected
 
 
-def test_the_top_end_users_of_thousands_take_few_rollups_to_find(site):
+def test_the_top_end_users_of_thousands_take_few_rollups_to_find(new_site):
+    site = new_site()
     tenant, today = site.tenant(postpaid=True), utcnow().date()
     site.billing.debit(turn(tenant, f"{20 / n:.4f}", user=f"u{n}") for n in range(1, 3000))
     site.roll_up()

@@ -21,9 +21,9 @@ _WRITES = """
 def giving_way(transaction: AbstractContextManager[Tx]) -> Iterator[Tx]:
     """One chunk of a long read. If the server wrote heavily meanwhile, a rest follows it."""
     with transaction as tx:
-        started, before = time.monotonic(), tx.plain.queue(_WRITES)
+        started, before = time.monotonic(), tx.plain.value(_WRITES, hot=True)
         yield tx
         after = tx.plain.queue(_WRITES)
-    writes, took = after.rows[0][0] - before.rows[0][0], time.monotonic() - started
+    writes, took = after.rows[0][0] - before, time.monotonic() - started
     if writes > BUSY_WRITES_A_SECOND * took:
         time.sleep(REST_PER_SECOND_OF_WORK * took)
