@@ -360,9 +360,11 @@ class Site:
 
     def cli(self, *args, stdin=None):
         """Run a command in this process. `run_cli` starts the real program, which is slower."""
-        ran = CliRunner().invoke(
-            main, list(map(str, args)), stdin, self.environment, catch_exceptions=False
-        )
+        # A command that lowers its priority would slow every later test in this process.
+        with mock.patch("os.nice"):
+            ran = CliRunner().invoke(
+                main, list(map(str, args)), stdin, self.environment, catch_exceptions=False
+            )
         # Whether a command reports its progress depends on how busy the machine is.
         errors = re.sub(r"(?m)^[A-Z][\w ]*: [\d,]+( \(\d+%\))?\n", "", ran.stderr)
         return subprocess.CompletedProcess(args, ran.exit_code, ran.stdout, errors)

@@ -50,9 +50,8 @@ def meter_name(tx: Tx, text: str) -> str:
     return name
 
 
-def pin(tx: Tx, terms: Terms) -> bool:
-    """From now on, PostgreSQL refuses the card's tenants a usage row on any other terms. False if
-    these are its terms already."""
+def pin(tx: Tx, terms: Terms) -> None:
+    """From now on, PostgreSQL refuses the card's tenants a usage row on any other terms."""
     if not all(0 < markup <= 1000 for markup in (terms.markup, *terms.models.values())):
         raise Invalid("the markup must be above 0 and at most 1000; 1.25 adds 25%", "markup")
     if terms.minimum <= 0:
@@ -60,7 +59,7 @@ def pin(tx: Tx, terms: Terms) -> bool:
     if not all(terms.meters.values()):
         raise Invalid("the unit price must be above zero", "unit-price")
     if terms.name in rate_cards.in_force(tx) and terms == present(tx, terms.name):
-        return False
+        return
 
     def add_version() -> None:
         # With debits held back, every row under the old terms is older than the new ones.
@@ -79,4 +78,3 @@ def pin(tx: Tx, terms: Terms) -> bool:
         tx.plain.run("SELECT enforce_markup()")
 
     between_debits(tx, add_version)
-    return True

@@ -107,7 +107,7 @@ _LEADING_USERS = f"""
                          (SELECT max(day)::timestamp FROM {_USER_MONTHS} AND {_IN_MONTHS}),
                          '1 month') month,
          LATERAL (SELECT value, charge, at_most FROM {_USER_MONTHS} AND day = month::date
-                  ORDER BY at_most DESC LIMIT %(depth)s) leaders
+                  ORDER BY tenant, day, at_most DESC LIMIT %(depth)s) leaders
     UNION ALL
     SELECT NULL, value, sum(charge), NULL FROM {rollups.unrolled("user_month")}
     WHERE value > '' AND {_IN_MONTHS} GROUP BY value"""

@@ -1,5 +1,6 @@
 """Commands that the schema owner runs."""
 
+import os
 from pathlib import Path
 
 import click
@@ -87,6 +88,8 @@ def migrate() -> None:
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
 def backup_command(file: Path) -> None:
     """Copy the whole database into FILE, from one snapshot."""
+    # Compressing takes a whole core, which requests on this machine need more.
+    os.nice(10)
     with session.database() as (settings, _), session.progress("Bytes copied") as advance:
         backup(settings.url("owner"), file, advance)
     click.echo(

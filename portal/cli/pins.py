@@ -66,13 +66,14 @@ def pin(
         if minimum_charge:
             terms.minimum = parse_amount(minimum_charge.strip(), "--minimum-charge")
         after = _described(terms)
-        if pins.pin(tx, terms):
-            changes = "; ".join(
-                f"{what} from {before.get(what, 'none')} to {after.get(what, 'none')}"
-                for what in before | after
-                if before.get(what) != after.get(what)
-            )
+        if changes := "; ".join(
+            f"{what} from {before.get(what, 'none')} to {after.get(what, 'none')}"
+            for what in before | after
+            if before.get(what) != after.get(what)
+        ):
             audit_log.record(tx, session.ACTOR, "rate card pinned", None, f"{name}: {changes}")
+        # This comes last, since every debit waits from here until the commit.
+        pins.pin(tx, terms)
     listed = ", ".join(f"{what} {value}" for what, value in after.items())
     click.echo(f"Pinned on {name}: {listed}.")
 
