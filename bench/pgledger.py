@@ -13,7 +13,7 @@ from portal.local import postgres_binaries
 
 _PREPARE = """
     DROP TABLE IF EXISTS bench_pairs;
-    TRUNCATE pgledger_entries, pgledger_transfers, pgledger_accounts;
+    TRUNCATE pgledger_entries, pgledger_transfers, pgledger_accounts CASCADE;
     CREATE TABLE bench_pairs AS SELECT n,
         (SELECT id FROM pgledger_create_account('wallet ' || n, 'USD')) AS wallet,
         (SELECT id FROM pgledger_create_account('revenue ' || n, 'USD')) AS revenue
