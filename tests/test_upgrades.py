@@ -11,14 +11,15 @@ from pathlib import Path
 import psycopg
 import pytest
 
-from engine.admin import backup, migrating, roles, schema
+from engine.admin import backup, citus, migrating, roles, schema
 from engine.admin.owner import as_owner, between_debits
 from engine.core.periods import utcnow
 from engine.errors import Misconfigured
 from engine.outcomes import Billed
 from engine.pricing import catalogue
 from tests.callers import Api
-from tests.harness import Site, eventually, new_database, turn, usd
+from tests.harness import CITUS_URL, Site, eventually, new_database, turn, usd
+from tests.released import sharding
 from turnledger_client import Turnledger
 
 pytestmark = pytest.mark.slow
@@ -41,10 +42,15 @@ def upgraded(request, postgres, tmp_path):
     url, passwords = new_database(postgres), roles.new_passwords()
     if request.param == "backup":
         backup.restore(url, passwords, RELEASED / "backup.zip", lambda size: None)
+        if postgres == CITUS_URL:
+            with as_owner(url) as tx:
+                citus.distribute(tx)
     else:
         with as_owner(url) as tx:
             backup.load(tx, passwords, RELEASED / "backup.zip", lambda size: None)
             assert schema.revision(tx) == "0005"
+        if postgres == CITUS_URL:
+            sharding.distribute(url)
     site = Site(postgres, tmp_path, existing=(url, passwords))
     yield site.serve("--no-worker")
     site.close()
@@ -80,6 +86,20 @@ def test_everything_that_the_first_release_stored_is_whole(upgraded, tmp_path):
     assert before - site.balance(long) == usd("0.23")
     assert site.cli("verify").stdout == "The books are sound.\n"
     assert site.cli("reconcile").stdout.endswith("No drift.\n")
+
+
+@pytest.mark.skipif(not CITUS_URL, reason="set TURNLEDGER_TEST_CITUS_URL to a coordinator")
+def test_on_citus_the_rows_are_on_the_shards_alone_and_still_guarded(upgraded):
+    spread = "FROM pg_dist_partition WHERE partmethod = 'h' OR repmodel = 't'"
+    sizes = dict(
+        upgraded.sql(f"SELECT logicalrelid::text, pg_relation_size(logicalrelid) {spread}")
+    )
+
+    assert sizes == dict.fromkeys((*citus._EVERYWHERE, *citus._BY_TENANT), 0)
+    with pytest.raises(psycopg.errors.InsufficientPrivilege, match="append-only"):
+        upgraded.sql("DELETE FROM ledger_entries")
+    with pytest.raises(psycopg.errors.InsufficientPrivilege):
+        upgraded.sql("INSERT INTO usage_events (tenant) VALUES (1)", role="ingest")
 
 
 @pytest.fixture

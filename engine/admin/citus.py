@@ -54,20 +54,29 @@ def keep_up(tx: Tx) -> None:
 
 
 def _sharded(tx: Tx) -> set[str]:
-    found = tx.plain.tuples(
-        "SELECT table_name::text FROM citus_tables WHERE citus_table_type <> 'local'"
+    """By tenant, or copied to every node. The view `citus_tables` would say so too, but it measures
+    them from another connection, and so waits for ever for a table that this one has changed."""
+    listed = (
+        "SELECT logicalrelid::text FROM pg_dist_partition WHERE partmethod = 'h' OR repmodel = 't'"
     )
-    return {name for (name,) in found}
+    return set(tx.plain.column(listed))
 
 
 def _spread(tx: Tx) -> None:
     done = _sharded(tx)
+    # The rows are only moving, so the triggers that guard them stay quiet, on the workers too.
+    tx.plain.run("SET LOCAL citus.propagate_set_commands = 'local'")
+    tx.plain.run("SET LOCAL session_replication_role = replica")
     for table in _EVERYWHERE:
         if table not in done:
             tx.plain.run("SELECT create_reference_table(%s)", [table])
     for table in _BY_TENANT:
         if table not in done:
             tx.plain.run("SELECT create_distributed_table(%s, 'tenant')", [table])
+    # Citus leaves the coordinator's copy behind, where `erase` would never reach it.
+    for table in (*_EVERYWHERE, *_BY_TENANT):
+        tx.plain.run("SELECT truncate_local_data_after_distributing_table(%s)", [table])
+    tx.plain.run("SET LOCAL session_replication_role = origin")
     for function in _FUNCTIONS:
         # Delegated, it runs on the connection that holds the caller's lock and rows.
         tx.plain.run(

@@ -1,9 +1,14 @@
 """The few phrases that migrations repeat. Released migrations depend on their exact effect."""
 
+import re
+
 from alembic import op
 from psycopg import sql
 
 from engine.core.roles import ROLES, role_name
+
+# Up to a semicolon that is not in a function's body, a string or a comment.
+_STATEMENT = re.compile(r"(?:\$\$.*?\$\$|'[^']*'|--[^\n]*|[^;])+", re.DOTALL)
 
 
 def run(script: str) -> None:
@@ -14,7 +19,22 @@ def run(script: str) -> None:
     for role in ROLES:
         name = sql.Identifier(role_name(connection.info.dbname, role)).as_string()
         script = script.replace(f"{{{role}}}", name)
-    connection.execute(script)
+    # One at a time, since Citus repeats to its workers the whole text that holds a statement.
+    for statement in _STATEMENT.findall(script):
+        connection.execute(statement)
+
+
+def refers_by_tenant(table: str, *keys: str) -> None:
+    """Foreign keys from a new table of tenants' rows. On Citus it must be sharded before it can
+    refer to one that is."""
+    run(f"""
+        DO $$ BEGIN
+            IF current_setting('turnledger.distributed', true) = 'on' THEN
+                PERFORM create_distributed_table('{table}', 'tenant');
+            END IF;
+        END $$""")
+    for key in keys:
+        run(f"ALTER TABLE {table} ADD FOREIGN KEY {key}")
 
 
 def append_only(*tables: str) -> None:

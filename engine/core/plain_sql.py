@@ -1,8 +1,7 @@
 """Plain SQL, for where the statement is the design: the debit, the guard, rollups, exports,
 audits and the schema owner's commands. Everything else queries the models through SQLAlchemy."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from functools import cache
 from typing import Any, ClassVar
 
@@ -111,13 +110,6 @@ class PlainSql:
             if self.connection.broken:
                 raise psycopg.OperationalError(result.get_error_message())
             raise psycopg.errors.error_from_result(result)
-
-    @contextmanager
-    def whole_tables(self) -> Iterator[None]:
-        """Allow plain scans, which a transaction otherwise avoids, for a statement that needs every row."""
-        self.command("SET LOCAL enable_seqscan = on")
-        yield
-        self.command("SET LOCAL enable_seqscan = off")
 
     def commit(self) -> None:
         begun = self.connection.pgconn.transaction_status == pq.TransactionStatus.INTRANS

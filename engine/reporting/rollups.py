@@ -97,13 +97,14 @@ def users_in(tx: Tx, spans: list[Span]) -> dict[int, list[str]]:
 
 def pending(tx: Tx) -> list[Span]:
     """What is committed and not yet rolled up."""
-    # A full join reads each table once. Under row security the planner expects few rows, and
-    # would look each wallet up by itself.
-    with tx.plain.whole_tables():
-        rows = tx.plain.tuples(
-            """SELECT tenant, rolled_id, last_id FROM wallets FULL JOIN rollup_marks USING (tenant)
-               WHERE coalesce(last_id > rolled_id, false)"""
-        )
+    # Under row security the planner expects few rows, and would go through the indexes. A full
+    # join of subqueries that it cannot see into reads each table once, from end to end.
+    rows = tx.plain.tuples(
+        """SELECT tenant, rolled_id, last_id
+           FROM (SELECT tenant, last_id FROM wallets OFFSET 0) w
+           FULL JOIN (SELECT tenant, rolled_id FROM rollup_marks OFFSET 0) m USING (tenant)
+           WHERE coalesce(last_id > rolled_id, false)"""
+    )
     return [Span(*row) for row in sorted(rows)]
 
 

@@ -7,8 +7,7 @@ down_revision = "0008"
 
 TOPUPS = """
 ALTER TABLE topups
-    ADD purpose text NOT NULL DEFAULT 'purchase'
-        CHECK (purpose IN ('purchase', 'plan', 'opening', 'correction')),
+    ADD purpose text NOT NULL DEFAULT 'purchase',
     ADD by_invoice boolean NOT NULL DEFAULT false,
     ADD stripe_invoice text COLLATE "C",
     ADD return_url text,
@@ -17,6 +16,8 @@ ALTER TABLE topups
     ADD dispute_open boolean NOT NULL DEFAULT false,
     ADD unconfirmed boolean NOT NULL DEFAULT false,
     ADD next_attempt_at timestamptz;
+ALTER TABLE topups ADD CONSTRAINT topups_purpose_check
+    CHECK (purpose IN ('purchase', 'plan', 'opening', 'correction'));
 ALTER TABLE topups ADD CONSTRAINT paid_as_its_purpose_needs CHECK (CASE purpose
     WHEN 'purchase' THEN NOT (automatic AND by_invoice)
     WHEN 'plan' THEN by_invoice AND stripe_invoice IS NOT NULL
@@ -29,7 +30,8 @@ CREATE POLICY bought_or_subscribed ON topups AS RESTRICTIVE FOR INSERT
     WITH CHECK (purpose IN ('purchase', 'plan'));
 GRANT UPDATE (stripe_invoice, dispute_open, unconfirmed, next_attempt_at) ON topups TO {payments};
 
-ALTER TABLE payments ADD fee bigint NOT NULL DEFAULT 0 CHECK (fee >= 0);
+ALTER TABLE payments ADD fee bigint NOT NULL DEFAULT 0;
+ALTER TABLE payments ADD CONSTRAINT payments_fee_check CHECK (fee >= 0);
 ALTER TABLE stripe_customers ADD plans_from timestamptz NOT NULL DEFAULT now();
 
 -- The role that charges a card can stop a rule, but neither make one nor change its amounts.
@@ -61,8 +63,8 @@ ALTER TABLE invoice_collections ADD CONSTRAINT status_is_known
 ALTER TABLE invoice_collections
     ADD overdue_from timestamptz GENERATED ALWAYS AS
         (CASE WHEN status IN ('open', 'failed', 'uncollectible') THEN due_at END) STORED,
-    ADD waits_for text CHECK (waits_for IN ('email', 'address')),
-    ADD reminded text CHECK (reminded IN ('soon', 'overdue')),
+    ADD waits_for text,
+    ADD reminded text,
     ADD subtotal numeric,
     ADD total numeric,
     ADD remaining numeric,
@@ -72,6 +74,10 @@ ALTER TABLE invoice_collections
     ADD disputed numeric NOT NULL DEFAULT 0,
     ADD dispute_open boolean NOT NULL DEFAULT false,
     ADD version int NOT NULL DEFAULT 0;
+ALTER TABLE invoice_collections ADD CONSTRAINT invoice_collections_waits_for_check
+    CHECK (waits_for IN ('email', 'address'));
+ALTER TABLE invoice_collections ADD CONSTRAINT invoice_collections_reminded_check
+    CHECK (reminded IN ('soon', 'overdue'));
 DROP INDEX unpaid_invoices;
 CREATE INDEX unpaid_by_tenant ON invoice_collections (tenant, overdue_from)
     WHERE overdue_from IS NOT NULL;

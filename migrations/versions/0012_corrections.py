@@ -1,6 +1,6 @@
 """Corrections and opening balances: the two top-ups that only the schema owner can start."""
 
-from engine.admin.ddl import append_only, run, sealed_by_tenant
+from engine.admin.ddl import append_only, refers_by_tenant, run, sealed_by_tenant
 
 revision = "0012"
 down_revision = "0011"
@@ -10,7 +10,7 @@ CORRECTIONS = """
 -- Prepaid rows come back as a top-up. Postpaid rows come off the invoice that is issued next,
 -- which is the one that finds the wallet's closed_until as it is here.
 CREATE TABLE corrections (
-    tenant int NOT NULL REFERENCES wallets,
+    tenant int NOT NULL,
     id text COLLATE "C" NOT NULL,
     name text NOT NULL,
     reason text NOT NULL,
@@ -24,7 +24,6 @@ CREATE TABLE corrections (
     PRIMARY KEY (tenant, id),
     UNIQUE (tenant, name, postpaid),
     UNIQUE (tenant, topup_id),
-    FOREIGN KEY (tenant, topup_id) REFERENCES topups,
     CONSTRAINT credited_or_invoiced CHECK (postpaid = (topup_id IS NULL))
 );
 CREATE INDEX ON corrections (name);
@@ -46,8 +45,7 @@ CREATE TABLE correction_sums (
     item text COLLATE "C" NOT NULL,
     amount numeric NOT NULL CHECK (amount > 0),
     cost numeric NOT NULL,
-    PRIMARY KEY (tenant, correction_id, month, item),
-    FOREIGN KEY (tenant, correction_id) REFERENCES corrections
+    PRIMARY KEY (tenant, correction_id, month, item)
 );
 CREATE INDEX ON correction_sums (month);
 
@@ -107,6 +105,10 @@ CREATE UNIQUE INDEX one_opening ON topups (tenant) WHERE purpose = 'opening';
 
 def upgrade() -> None:
     run(CORRECTIONS)
+    refers_by_tenant(
+        "corrections", "(tenant) REFERENCES wallets", "(tenant, topup_id) REFERENCES topups"
+    )
+    refers_by_tenant("correction_sums", "(tenant, correction_id) REFERENCES corrections")
     run(BOUNDS)
     append_only("corrections", "corrected_rows", "correction_sums")
     sealed_by_tenant("corrections", "corrected_rows", "correction_sums")

@@ -1,6 +1,6 @@
 """Month end: dated movements of receivables, the months that are stored, and revenue from meters."""
 
-from engine.admin.ddl import append_only, run, sealed_by_tenant, staff_only
+from engine.admin.ddl import append_only, refers_by_tenant, run, sealed_by_tenant, staff_only
 
 revision = "0015"
 down_revision = "0014"
@@ -18,8 +18,7 @@ CREATE TABLE receivable_entries (
     credited numeric NOT NULL DEFAULT 0,
     written_off numeric NOT NULL DEFAULT 0,
     returned numeric NOT NULL DEFAULT 0,
-    PRIMARY KEY (tenant, period, posted_at),
-    FOREIGN KEY (tenant, period) REFERENCES invoices
+    PRIMARY KEY (tenant, period, posted_at)
 );
 CREATE INDEX ON receivable_entries (posted_at);
 
@@ -53,8 +52,8 @@ SELECT tenant, period, closed_at, amount_due FROM invoices WHERE amount_due > 0;
 
 INSERT INTO receivable_entries (tenant, period, posted_at, collected, credited)
 SELECT tenant, period, greatest(least(due_at, now()), closed_at + interval '1 second'),
-       CASE status WHEN 'paid' THEN amount_due ELSE 0 END,
-       CASE status WHEN 'void' THEN amount_due ELSE 0 END
+       CASE WHEN status = 'paid' THEN amount_due ELSE 0 END,
+       CASE WHEN status = 'void' THEN amount_due ELSE 0 END
 FROM invoices JOIN invoice_collections USING (tenant, period) WHERE status IN ('paid', 'void');
 
 WITH meters AS MATERIALIZED (
@@ -70,6 +69,7 @@ WHERE (r.grouping, r.month, r.key) = (m.grouping, m.month, m.key);
 
 def upgrade() -> None:
     run(SCRIPT)
+    refers_by_tenant("receivable_entries", "(tenant, period) REFERENCES invoices")
     run(STORED)
     append_only("receivable_entries", "stored_months", "month_ends")
     sealed_by_tenant("receivable_entries", "month_ends")

@@ -50,6 +50,9 @@ class _Notation:
         rounded = (size + step // 2) // step * step
         return rounded if nanos >= 0 else -rounded
 
+    def text(self, nanos: Nanos) -> str:
+        return self.exact(self.rounded(nanos))
+
     def html(self, shown: Nanos, nanos: Nanos, signed: bool) -> Markup:
         hover = "" if shown == nanos else f' title="Exactly {self.exact(nanos, signed)}"'
         return Markup(f'<span class="money"{hover}>{self.exact(shown, signed)}</span>')
@@ -70,8 +73,7 @@ def exact_text(nanos: Nanos, signed: bool = False) -> str:
 
 
 def money_text(nanos: Nanos) -> str:
-    notation = _notation()
-    return notation.exact(notation.rounded(nanos))
+    return _notation().text(nanos)
 
 
 def money(nanos: Nanos, signed: bool = False) -> Markup:
@@ -102,9 +104,7 @@ def tip_lines(amounts: list[Nanos], openings: list[Markup]) -> Markup:
     """A line of a chart's tooltip for each amount. A chart has some 500, too many for a template."""
     notation = _notation()
     lines = zip(openings, amounts, strict=True)
-    return Markup(
-        "".join(f"{tag}{notation.exact(notation.rounded(n))}</i>" for tag, n in lines if n)
-    )
+    return Markup("".join(f"{tag}{notation.text(n)}</i>" for tag, n in lines if n))
 
 
 def roughly(nanos: Nanos) -> Nanos:
