@@ -49,14 +49,18 @@ def test_the_top_end_users_are_those_of_a_full_sort(site, spread):
 def test_the_top_end_users_of_thousands_take_few_rollups_to_find(new_site):
     site = new_site()
     tenant, today = site.tenant(postpaid=True), utcnow().date()
-    site.billing.debit(turn(tenant, f"{20 / n:.4f}", user=f"u{n}") for n in range(1, 3000))
+    site.billing.debit(
+        turn(tenant, f"{20 / n:.4f}", user=f"u{n}", occurred_at=utcnow() - age * DAY)
+        for n in range(1, 1500)
+        for age in (0, 40)
+    )
     site.roll_up()
     site.sql("ANALYZE usage_rollups")
     fetched = "SELECT idx_tup_fetch FROM pg_stat_xact_all_tables WHERE relname = 'usage_rollups'"
 
     with site.runtime.portal.transaction(tenant=tenant.key, snapshot=True) as tx:
         before = tx.plain.value(fetched)
-        found = summary.top_users(tx, tenant, Filter(today - DAY, today), 3)
+        found = summary.top_users(tx, tenant, Filter(end=today + 40 * DAY), 3)
         read = tx.plain.value(fetched) - before
 
     assert [group.key for group in found] == ["u1", "u2", "u3"]

@@ -34,6 +34,7 @@ def distribute(tx: Tx) -> bool:
     tx.plain.run("SET LOCAL citus.enable_unsafe_triggers = on")
     # Citus would check old rows against today's markup as it copies them.
     tx.plain.run("ALTER TABLE usage_events DROP CONSTRAINT markup_is_pinned")
+    tx.plain.run("SELECT seal_tables_read_whole(sharded => true)")
     _spread(tx)
     tx.plain.run("SELECT enforce_markup()")
     name = sql.Identifier(tx.plain.connection.info.dbname).as_string()

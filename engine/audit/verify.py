@@ -6,19 +6,20 @@ consistent books while ingest goes on.
 """
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from multiprocessing.pool import ThreadPool
 from typing import NamedTuple
 
-from sqlalchemy import select
+from sqlalchemy import func, select
 
 from engine.audit import given_credit
 from engine.core import ids
 from engine.core.database import Database, Tx
-from engine.core.models.tenants import Tenant
+from engine.core.models.tenants import Tenant, Wallet
 from engine.core.pacing import giving_way
 from engine.money import Nanos, format_amount
 from engine.pricing import rate_cards
@@ -27,6 +28,7 @@ from engine.reporting import digest
 
 CHUNK = 50_000
 _TENANTS_AT_ONCE = 2
+_TENANTS_TOGETHER = 50
 
 _COST = f"""ceil(1000 * CASE WHEN u.rate_id IS NULL
     THEN u.reported_usd * coalesce(u.per_usd, 1) * 1000000
@@ -165,18 +167,46 @@ def verify(
     only: Tenant | None = None,
     progress: Callable[[int], object] = lambda rows: None,
 ) -> Iterator[Fault]:
+    sized = select(Tenant, func.coalesce(Wallet.last_id, 0)).outerjoin(
+        Wallet, Wallet.tenant_key == Tenant.key
+    )
     with database.transaction(read_only=True, staff=True) as tx:
-        tenants = [only] if only else tx.scalars(select(Tenant).order_by(Tenant.id)).all()
+        found = tx.execute(
+            sized.where(Tenant.key == only.key) if only else sized.order_by(Tenant.id)
+        ).all()
     one_at_a_time = threading.Lock()
 
     def advance(rows: int) -> None:
         with one_at_a_time:
             progress(rows)
 
+    def check_all(group: list[Tenant]) -> list[Checked]:
+        if len(group) == 1:
+            return [check(database, group[0], Position(), None, advance)]
+        with _reading(database) as tx:
+            return [_check(lambda: nullcontext(tx), t, Position(), None, advance) for t in group]
+
     with ThreadPool(_TENANTS_AT_ONCE) as pool:
-        for checked in pool.imap(lambda t: check(database, t, Position(), None, advance), tenants):
-            if checked.fault:
-                yield checked.fault
+        for results in pool.imap(check_all, _groups(found)):
+            yield from (checked.fault for checked in results if checked.fault)
+
+
+def _groups(sized: Iterable[tuple[Tenant, int]]) -> Iterator[list[Tenant]]:
+    """Small tenants share a transaction, which costs as much as checking one of them."""
+    group: list[Tenant] = []
+    rows = 0
+    for tenant, size in sized:
+        if group and (rows + size > CHUNK or len(group) == _TENANTS_TOGETHER):
+            yield group
+            group, rows = [], 0
+        group.append(tenant)
+        rows += size
+    if group:
+        yield group
+
+
+def _reading(database: Database) -> AbstractContextManager[Tx]:
+    return giving_way(database.transaction(read_only=True, staff=True, by_key=True))
 
 
 def check(
@@ -187,10 +217,16 @@ def check(
     progress: Callable[[int], object] = lambda rows: None,
 ) -> Checked:
     """Go on from a position, to the first fault, the end, or the last chunk allowed."""
+    return _check(partial(_reading, database), tenant, at, max_chunks, progress)
 
-    def read() -> AbstractContextManager[Tx]:
-        return giving_way(database.transaction(read_only=True, staff=True, by_key=True))
 
+def _check(
+    read: Callable[[], AbstractContextManager[Tx]],
+    tenant: Tenant,
+    at: Position,
+    max_chunks: int | None,
+    progress: Callable[[int], object],
+) -> Checked:
     def fault(row: str, problem: str) -> Checked:
         return Checked(at, fault=Fault(tenant.id, row, problem))
 

@@ -86,11 +86,11 @@ class RevenueReader:
         changed = {int(key) for by, of, key in self._unrolled if (by, of) == ("tenant", month)}
         changed.update(self._tx.scalars(corrected))
         # Each tenant whose figure has changed since it was rolled up may make room for another.
-        first = "ORDER BY charge DESC FETCH FIRST (%(count)s) ROWS WITH TIES" if largest else ""
+        first = f"ORDER BY charge DESC FETCH FIRST {rollups.few('count')} ROWS WITH TIES"
         rolled = self._tx.plain.value(
             f"""SELECT json_object_agg(key, charge)::text FROM (
                     SELECT key, charge FROM revenue_rollups
-                    WHERE grouping = 'tenant' AND month = %(month)s {first}) r""",
+                    WHERE grouping = 'tenant' AND month = %(month)s {first if largest else ""}) r""",
             {"month": month, "count": (largest or 0) + len(changed)},
         )
         spent = msgspec.json.decode(rolled or "{}", type=dict[int, Nanos])

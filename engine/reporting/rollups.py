@@ -68,6 +68,12 @@ def span_params(spans: list[Span]) -> dict[str, object]:
     return {"spans": as_json([span._asdict() for span in spans])}
 
 
+def few(parameter: str) -> str:
+    """SQL for a limit that the planner cannot read. Under row security it expects a two-hundredth
+    of the rows, and would sort them all if that seemed within the limit."""
+    return f"(SELECT %({parameter})s::bigint)"
+
+
 def rolled(facet: str) -> str:
     """SQL for a facet's figures up to the mark, for the tenant in the parameter `tenant`."""
     return f"""(

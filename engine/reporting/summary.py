@@ -14,6 +14,8 @@ from engine.reporting.filters import NO_USER, Filter
 from engine.reporting.model_names import ModelNames
 from engine.reporting.sums import By, Sum
 
+_FEW = 10
+
 
 @dataclass(frozen=True, slots=True)
 class Group:
@@ -58,7 +60,7 @@ class Breakdown:
 
     def totals(self) -> Totals:
         if self.by == "model" and self.wanted.claim is None:
-            return _added_up(self._models_by_day)
+            return _added_up(self._sums(None, daily=True))
         return totals(self.tx, self.tenant, self.wanted)
 
     def ranked(self, limit: int | None = None) -> list[Group]:
@@ -102,14 +104,17 @@ class Breakdown:
         return _grouped(self._sums(only, daily=self.by == "day"), self._key)
 
     def _sums(self, only: Sequence[str] | None, *, daily: bool) -> list[Sum]:
-        if self.by == "model":
-            return self._models_by_day
+        if self._few_by_day is not None:
+            return [each for each in self._few_by_day if only is None or self._key(each) in only]
         return sums.sums(self.tx, self.tenant, self.wanted, self.by, only, daily=daily)
 
     @cached_property
-    def _models_by_day(self) -> list[Sum]:
-        """Models are few, so one reading serves the totals, the ranking and the chart."""
-        return sums.sums(self.tx, self.tenant, self.wanted, "model", daily=True)
+    def _few_by_day(self) -> list[Sum] | None:
+        """Where the groups are few, one reading serves both their ranking and their chart."""
+        asked = self.tx, self.tenant, self.wanted, self.by
+        if self.by == "tag" and len(tags := sums.names(*asked, limit=_FEW + 1)) <= _FEW:
+            return sums.sums(*asked, tags, daily=True)
+        return sums.sums(*asked, daily=True) if self.by == "model" else None
 
 
 def top_users(tx: Tx, tenant: Tenant, wanted: Filter, limit: int) -> list[Group]:

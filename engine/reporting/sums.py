@@ -101,13 +101,14 @@ _USER_MONTHS = (
     "usage_rollups WHERE tenant = %(tenant)s::int AND facet = 'user_month' AND value > ''"
 )
 _IN_MONTHS = "day >= %(since)s AND day < %(until)s"
+# Row security keeps a cast out of an index condition, so each month is made a date beforehand.
 _LEADING_USERS = f"""
     SELECT month, value, charge, at_most
-    FROM generate_series((SELECT min(day)::timestamp FROM {_USER_MONTHS} AND {_IN_MONTHS}),
-                         (SELECT max(day)::timestamp FROM {_USER_MONTHS} AND {_IN_MONTHS}),
-                         '1 month') month,
-         LATERAL (SELECT value, charge, at_most FROM {_USER_MONTHS} AND day = month::date
-                  ORDER BY tenant, day, at_most DESC LIMIT %(depth)s) leaders
+    FROM (SELECT generate_series((SELECT min(day)::timestamp FROM {_USER_MONTHS} AND {_IN_MONTHS}),
+                                 (SELECT max(day)::timestamp FROM {_USER_MONTHS} AND {_IN_MONTHS}),
+                                 '1 month')::date) months (month),
+         LATERAL (SELECT value, charge, at_most FROM {_USER_MONTHS} AND day = month
+                  ORDER BY at_most DESC LIMIT {rollups.few("depth")}) leaders
     UNION ALL
     SELECT NULL, value, sum(charge), NULL FROM {rollups.unrolled("user_month")}
     WHERE value > '' AND {_IN_MONTHS} GROUP BY value"""

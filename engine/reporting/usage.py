@@ -5,7 +5,7 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 from sqlalchemy import BigInteger, Select, asc, desc, literal, select, tuple_, union_all
-from sqlalchemy.orm import aliased
+from sqlalchemy.orm import aliased, defer
 
 from engine.core import ids
 from engine.core.database import Tx
@@ -19,6 +19,10 @@ from engine.reporting.filters import Filter, off_index
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
+_HOW_CHARGED = (
+    *("reported_at", "cost", "markup", "minimum", "per_usd", "reported_usd", "rate_id"),
+    *("price_id", "extras", "cap", "prompt_bytes", "completion_bytes", "unit_price"),
+)
 
 
 def in_order(
@@ -51,7 +55,11 @@ def in_order(
 
 
 def page(tx: Tx, tenant: Tenant, wanted: Filter, window: Window) -> Page[Usage]:
-    found = list(tx.scalars(in_order(tenant, wanted, window)))
+    """The rows come without how their charges were made, which would take as long again to load."""
+    rows = in_order(tenant, wanted, window)
+    row = rows.column_descriptions[0]["entity"]
+    left_out = (defer(getattr(row, name), raiseload=True) for name in _HOW_CHARGED)
+    found = list(tx.scalars(rows.options(*left_out)))
     return page_of(found, window, lambda row: cursor_at(row.occurred_at, row.id))
 
 

@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import requests
-from authlib.common.errors import AuthlibBaseError
-from authlib.integrations.base_client import MismatchingStateError
-from authlib.integrations.flask_client import FlaskIntegration, FlaskOAuth2App
-from joserfc.errors import JoseError
+lazy from authlib.common.errors import AuthlibBaseError
+lazy from authlib.integrations.base_client import MismatchingStateError
+lazy from authlib.integrations.flask_client import FlaskIntegration, FlaskOAuth2App
+lazy from joserfc.errors import JoseError
 
 from engine.core import waiting
 from engine.errors import Problem

@@ -123,6 +123,13 @@ def icon(name: str) -> Markup:
     return Markup(lucide(name, size=16, **{"class": "icon", "aria-hidden": "true"}))
 
 
+def clip(text: str) -> Markup:
+    """Someone's text in a cell. Only what is longer than most names and emails is ever cut short."""
+    safe = escape(text)
+    mark = f'class="clip" title="{safe}"' if len(text) > 28 else 'class="whole"'
+    return Markup(f"<span {mark}>{safe}</span>")
+
+
 def labelled_cells(rows: Markup, headings: list[tuple[str, str]]) -> Markup:
     """Give each cell its column's heading, which it shows when a phone makes the row a card."""
     marks = [
@@ -250,5 +257,5 @@ def install(app: Flask) -> None:
         zip_with=lambda first, second: list(zip(first, second, strict=True)),
     )
     jinja.globals.update(
-        here=here, icon=icon, brand=brand, brand_version=brand_version, runtime=runtime
+        here=here, clip=clip, icon=icon, brand=brand, brand_version=brand_version, runtime=runtime
     )
