@@ -26,6 +26,7 @@ from bench.setting import (
     row,
     timed,
 )
+from engine.audit import continuous
 from engine.core import ids
 from engine.core.models.payments import Topup
 from engine.core.periods import DAY, month_of, previous_month, utcnow
@@ -132,9 +133,22 @@ def _wait_for_rollups(site: Any) -> None:
     eventually(caught_up, 3600)
 
 
+def _catch_up_verify(site: Any) -> None:
+    """The worker is paced for a day's rows, and would spend the next hour on these ninety days'."""
+    while True:
+        with site.staff() as tx:
+            standing = continuous.standing(tx)
+        if standing.oldest_pass and not standing.rows_behind:
+            return
+        if standing.faulty:
+            raise RuntimeError("the books are at fault")
+        continuous.advance(site.runtime.payments, utcnow())
+
+
 def grow(site: Any, rows: int) -> None:
     history.load(site.urls["ingest"], rows)
     _wait_for_rollups(site)
+    _catch_up_verify(site)
     # What autovacuum would get to by itself, done now so that it does not run during a timing.
     with psycopg.connect(site.owner_url, autocommit=True) as connection:
         connection.execute("VACUUM ANALYZE")
