@@ -1,11 +1,34 @@
 """Small pieces that many SQLAlchemy queries share."""
 
 from collections.abc import Iterable
+from functools import cache
+from typing import cast
 
-from sqlalchemy import ARRAY, ColumnElement, any_, literal
+import msgspec
+from sqlalchemy import ARRAY, ColumnElement, Select, any_, inspect, literal
 from sqlalchemy.orm import QueryableAttribute
+
+from engine.core.database import Tx
+from engine.core.models.base import Base
 
 
 def among[T](column: QueryableAttribute[T], values: Iterable[T]) -> ColumnElement[bool]:
     """Like `in_`, for thousands of values: they travel as one parameter."""
     return column == any_(literal(list(values), ARRAY(column.type)))
+
+
+def read_only[M: Base](tx: Tx, query: Select[M], *left_out: str) -> list[M]:
+    """A long list's rows, with the model's attributes and properties but outside the session, whose
+    bookkeeping would take several times as long as the query."""
+    entity = query.column_descriptions[0]["entity"]
+    light = _light(inspect(entity).mapper.class_, left_out)
+    columns = (getattr(entity, name) for name in light.__struct_fields__)
+    rows = tx.execute(query.with_only_columns(*columns, maintain_column_froms=True))
+    return cast(list[M], [light(*row) for row in rows.all()])
+
+
+@cache
+def _light(model: type[Base], left_out: tuple[str, ...]) -> type[msgspec.Struct]:
+    names = [each.key for each in inspect(model).column_attrs if each.key not in left_out]
+    properties = {name: each for name, each in vars(model).items() if isinstance(each, property)}
+    return msgspec.defstruct(model.__name__, names, namespace=properties, frozen=True, gc=False)

@@ -13,6 +13,7 @@ from engine.core.models.invoices import Invoice
 from engine.core.models.tenants import Tenant, Wallet
 from engine.core.paging import Page, Window, keyset, page_of
 from engine.core.periods import DAY, next_month, start_of
+from engine.core.queries import read_only
 from engine.errors import NotFound
 from engine.money import Nanos
 from engine.reporting import digest
@@ -103,7 +104,7 @@ def in_order(span: Range, window: Window) -> Select[Entry]:
 
 
 def page(tx: Tx, span: Range, window: Window) -> Page[Entry]:
-    return page_of(list(tx.scalars(in_order(span, window))), window, lambda entry: str(entry.id))
+    return page_of(read_only(tx, in_order(span, window)), window, lambda entry: str(entry.id))
 
 
 def by_numbers(tx: Tx, tenant_key: int, numbers: list[int]) -> list[Entry]:

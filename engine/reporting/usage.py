@@ -5,14 +5,14 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 from sqlalchemy import BigInteger, Select, asc, desc, literal, select, tuple_, union_all
-from sqlalchemy.orm import aliased, defer
+from sqlalchemy.orm import aliased
 
 from engine.core import ids
 from engine.core.database import Tx
 from engine.core.models.books import Usage
 from engine.core.models.tenants import Tenant
 from engine.core.paging import Page, Window, page_of
-from engine.core.queries import among
+from engine.core.queries import among, read_only
 from engine.errors import NotFound
 from engine.reporting import summary
 from engine.reporting.filters import Filter, off_index
@@ -56,10 +56,7 @@ def in_order(
 
 def page(tx: Tx, tenant: Tenant, wanted: Filter, window: Window) -> Page[Usage]:
     """The rows come without how their charges were made, which would take as long again to load."""
-    rows = in_order(tenant, wanted, window)
-    row = rows.column_descriptions[0]["entity"]
-    left_out = (defer(getattr(row, name), raiseload=True) for name in _HOW_CHARGED)
-    found = list(tx.scalars(rows.options(*left_out)))
+    found = read_only(tx, in_order(tenant, wanted, window), *_HOW_CHARGED)
     return page_of(found, window, lambda row: cursor_at(row.occurred_at, row.id))
 
 
