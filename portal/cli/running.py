@@ -1,6 +1,7 @@
 """Commands that keep running."""
 
 from collections.abc import Callable
+from functools import partial
 lazy import logging.config
 
 import click
@@ -11,12 +12,23 @@ lazy from engine.admin import schema
 lazy from engine.admin.owner import as_owner
 lazy from portal import settings
 lazy from portal.local import demo
+lazy from portal.local.cluster import Cluster
 lazy from portal.runtime import Runtime
-lazy from portal.server import logs, serve
+lazy from portal.server import children, logs, serve
 lazy from portal.settings import Settings
 
 _host = click.option("--host", default="127.0.0.1", show_default=True)
 _port = click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True)
+
+
+def _set_up_sandbox(settings: Settings, cluster: Cluster | None) -> None:
+    """A private cluster that is still empty becomes a sandbox."""
+    if cluster is not None:
+        with as_owner(settings.url("owner")) as tx:
+            empty = schema.revision(tx) is None
+        if empty:
+            click.echo(f"Setting up a sandbox in {settings.home}", err=True)
+            initialise(settings, cluster, "sandbox", **DEFAULT_TERMS)
 
 
 def _serve(
@@ -29,12 +41,6 @@ def _serve(
     on_ready: Callable[[Runtime], None],
 ) -> None:
     with session.database(settings, create=True) as (settings, cluster):
-        if cluster is not None:
-            with as_owner(settings.url("owner")) as tx:
-                empty = schema.revision(tx) is None
-            if empty:
-                click.echo(f"Setting up a sandbox in {settings.home}", err=True)
-                initialise(settings, cluster, "sandbox", **DEFAULT_TERMS)
         try:
             serve.serve(
                 settings,
@@ -44,6 +50,7 @@ def _serve(
                 workers=workers or serve.default_workers(),
                 with_worker=with_worker,
                 log_level=log_level,
+                set_up=partial(_set_up_sandbox, settings, cluster),
                 on_ready=on_ready,
             )
         finally:
@@ -89,7 +96,7 @@ def worker() -> None:
     with session.connected() as runtime:
         runtime.check_roles()
         runtime.check_secret_key()
-        serve.run_worker(runtime)
+        children.run_worker(runtime)
 
 
 COMMANDS = [serve_command, demo_command, worker]

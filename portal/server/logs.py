@@ -50,6 +50,6 @@ def config(level: str) -> dict[str, Any]:
         "root": {"level": level, "handlers": ["console"]},
         "loggers": {
             name: dict(quiet)
-            for name in ("_granian", "granian.access", "stripe", "fontTools", "httpx2")
+            for name in ("_granian", "granian.access", "stripe", "fontTools", "httpx2", "alembic")
         },
     }

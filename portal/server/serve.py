@@ -1,44 +1,37 @@
 """`serve`: web processes, the background worker and, in a sandbox, the Stripe stand-in."""
 
 import errno
-import fcntl
-import gc
 import ipaddress
 import logging
 import logging.config
 import multiprocessing
 import os
+import pickle
 import resource
 import signal
 import socket
-import sys
 import tempfile
 import threading
-import time
 from collections.abc import Callable
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from multiprocessing import resource_tracker
 from typing import Any
 
-import httpx2
 from granian import Granian
 from granian.constants import HTTPModes, Interfaces
 from granian.log import LogLevels
+lazy import httpx2
 
 from engine.core.roles import ROLES
-from engine.errors import Misconfigured, Unavailable
+from engine.errors import Misconfigured
 from portal.local.cluster import Cluster
-from portal.runtime import Runtime
-from portal.server import logs
+from portal.server import children, logs
+from portal.server.children import CONNECTIONS, DRAIN_SECONDS
 from portal.settings import Settings
-lazy from portal.server.dispatch import Dispatcher
-lazy from portal.worker.jobs import jobs
-lazy from portal.worker.scheduler import Scheduler
-
-_DRAIN_SECONDS = 15
-_CONNECTIONS = 8192
+lazy from portal.runtime import Runtime
 
 log = logging.getLogger(__name__)
 
@@ -57,9 +50,14 @@ def serve(
     workers: int,
     with_worker: bool,
     log_level: str,
+    set_up: Callable[[], None],
     on_ready: Callable[[Runtime], None],
 ) -> None:
-    """Runs until SIGTERM or SIGINT, then lets requests in flight finish."""
+    """Runs until SIGTERM or SIGINT, then lets requests in flight finish.
+
+    The web processes take as long to load as `set_up` and the checks do, so they start at once.
+    They answer nothing until they are given the go-ahead.
+    """
     log_config = logs.config(log_level)
     logging.config.dictConfig(log_config)
     address, port = _free_address(host, port)
@@ -69,32 +67,43 @@ def serve(
     urls = {role: settings.url(role) for role in ROLES}
     for secret in ("TURNLEDGER_DATABASE_URL", "TURNLEDGER_STRIPE_ADMIN_KEY"):
         os.environ.pop(secret, None)
-    runtime = Runtime(replace(settings, urls=urls, listen_url=listen_url))
     stop, failed = threading.Event(), threading.Event()
-    try:
-        _check(runtime, address)
-        _keep_interrupts_from_children()
-        if runtime.deployment.sandbox:
-            runtime.start_stand_in(f"{listen_url}/webhooks/stripe")
-        runtime.stripe_settings().check(runtime.deployment)
+    to_web, go_ahead = socket.socketpair()
 
-        with tempfile.TemporaryDirectory(prefix="turnledger-metrics-") as metrics_folder:
-            os.environ["PROMETHEUS_MULTIPROC_DIR"] = metrics_folder
-            worker = (runtime.settings, log_config) if with_worker else None
-            supervisor = threading.Thread(target=_supervise, args=(cluster, worker, stop))
-            supervisor.start()
+    def start_and_supervise() -> None:
+        set_up()
+        with closing(Runtime(replace(settings, urls=urls, listen_url=listen_url))) as runtime:
+            _check(runtime, address)
+            if runtime.deployment.sandbox:
+                runtime.start_stand_in(f"{listen_url}/webhooks/stripe")
+            runtime.stripe_settings().check(runtime.deployment)
+            to_web.sendall(pickle.dumps(runtime.settings))
             threading.Thread(
                 target=_when_ready, args=(runtime, on_ready, stop, failed), daemon=True
             ).start()
-            try:
-                _run_web(runtime.settings, address, port, workers, log_config)
-            finally:
-                stop.set()
-                supervisor.join()
-    finally:
-        runtime.close()
+            _supervise(cluster, (runtime.settings, log_config) if with_worker else None, stop)
+
+    _keep_interrupts_from_children()
+    with (
+        to_web,
+        go_ahead,
+        tempfile.TemporaryDirectory(prefix="turnledger-metrics-") as metrics_folder,
+        ThreadPoolExecutor(1) as beside,
+    ):
+        os.environ["PROMETHEUS_MULTIPROC_DIR"] = metrics_folder
+        supervising = beside.submit(start_and_supervise)
+        try:
+            supervising.add_done_callback(lambda _: stop.is_set() or _shut_down())
+            _run_web(go_ahead, address, port, workers, log_config)
+        finally:
+            stop.set()
+            supervising.result()
     if failed.is_set():
         raise Misconfigured("could not finish starting; the log above says why")
+
+
+def _shut_down() -> None:
+    os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _keep_interrupts_from_children() -> None:
@@ -114,12 +123,12 @@ def _keep_interrupts_from_children() -> None:
 
 
 def _run_web(
-    settings: Settings, address: str, port: int, workers: int, log_config: dict[str, Any]
+    go_ahead: socket.socket, address: str, port: int, workers: int, log_config: dict[str, Any]
 ) -> None:
     # The usual limit of 1,024 open files would let a few idle clients shut out everyone else.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2 * _CONNECTIONS)), hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2 * CONNECTIONS)), hard))
     while True:
         server = Granian(
             "turnledger",
@@ -129,17 +138,17 @@ def _run_web(
             http=HTTPModes.http1,
             websockets=False,
             workers=workers,
-            backpressure=_CONNECTIONS,
+            backpressure=CONNECTIONS,
             respawn_failed_workers=True,
             respawn_interval=0,
-            workers_kill_timeout=_DRAIN_SECONDS,
+            workers_kill_timeout=DRAIN_SECONDS,
             log_dictconfig=log_config,
             log_level=LogLevels.warning,
         )
         # Granian takes two deaths within seconds for a crash loop, and exits. Start-up has
         # already been checked here, so a process that dies is always worth starting again.
         with suppress(SystemExit):
-            server.serve(target_loader=partial(_load_web, settings), wrap_loader=False)
+            server.serve(target_loader=partial(children.load_web, go_ahead), wrap_loader=False)
         if server.interrupt_signal:
             return
 
@@ -171,53 +180,6 @@ def _check(runtime: Runtime, address: str) -> None:
         raise Misconfigured("set TURNLEDGER_PUBLIC_URL to the portal's https:// address")
 
 
-def _load_web(settings: Settings) -> Any:
-    # Linux stalls a process with threads each time that its table of open files must grow.
-    most = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] - 1, _CONNECTIONS)
-    with open(os.devnull) as nothing:
-        os.close(fcntl.fcntl(nothing, fcntl.F_DUPFD, most))
-    dispatcher = Dispatcher(_start_child(settings))
-    # What is loaded by now lives for good; the collector need not walk it under load.
-    gc.freeze()
-    gc.set_threshold(20_000)
-    # A debit needs the interpreter back a dozen times. By default it waits 5 ms for each, whenever
-    # another thread is rendering a page.
-    sys.setswitchinterval(0.0002)
-    return dispatcher
-
-
-def _start_child(settings: Settings) -> Runtime:
-    """A child waits out an outage of the database, and does not outlive a killed `serve`."""
-
-    def end_with_parent() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os.kill(os.getpid(), signal.SIGTERM)
-            time.sleep(_DRAIN_SECONDS)
-            os._exit(1)
-
-    threading.Thread(target=end_with_parent, daemon=True).start()
-    for _ in range(2400):
-        with suppress(Unavailable):
-            return Runtime(settings)
-        time.sleep(0.25)
-    return Runtime(settings)
-
-
-def run_worker(runtime: Runtime) -> None:
-    # Where it shares cores with the web processes, their requests come first.
-    os.nice(10)
-    stop = threading.Event()
-    for signum in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(signum, lambda *_: stop.set())
-    Scheduler(runtime.payments, jobs(runtime)).run(stop)
-
-
-def _worker_process(settings: Settings, log_config: dict[str, object]) -> None:
-    logging.config.dictConfig(log_config)
-    run_worker(_start_child(settings))
-
-
 def _supervise(
     cluster: Cluster | None,
     worker: tuple[Settings, dict[str, object]] | None,
@@ -225,22 +187,24 @@ def _supervise(
 ) -> None:
     """Start the background worker and the private cluster again if they die."""
     process = None
-    while not stop.is_set():
-        if cluster is not None:
-            try:
-                cluster.revive()
-            except Misconfigured as error:
-                log.error("%s", error)
-        if worker is not None and (process is None or not process.is_alive()):
-            process = multiprocessing.get_context("spawn").Process(
-                target=_worker_process, args=worker
-            )
-            process.start()
-        stop.wait(0.5)
-    if process is not None:
-        process.terminate()
-        process.join(_DRAIN_SECONDS)
-        process.kill()
+    try:
+        while not stop.is_set():
+            if cluster is not None:
+                try:
+                    cluster.revive()
+                except (Misconfigured, OSError) as error:
+                    log.error("%s", error)
+            if worker is not None and (process is None or not process.is_alive()):
+                process = multiprocessing.get_context("spawn").Process(
+                    target=children.worker_process, args=worker
+                )
+                process.start()
+            stop.wait(0.5)
+    finally:
+        if process is not None and process.is_alive():
+            process.terminate()
+            process.join(DRAIN_SECONDS)
+            process.kill()
 
 
 def _when_ready(
@@ -250,15 +214,16 @@ def _when_ready(
     failed: threading.Event,
 ) -> None:
     health = f"{runtime.settings.listen_url}/healthz"
-    while not stop.wait(0.05):
-        with suppress(httpx2.HTTPError):
-            httpx2.get(health, trust_env=False).raise_for_status()
-            break
-    else:
-        return
+    with httpx2.Client(trust_env=False) as client:
+        while not stop.wait(0.05):
+            with suppress(httpx2.HTTPError):
+                client.get(health).raise_for_status()
+                break
+        else:
+            return
     try:
         on_ready(runtime)
     except Exception:
         log.exception("could not finish starting")
         failed.set()
-        os.kill(os.getpid(), signal.SIGTERM)
+        _shut_down()
