@@ -1,7 +1,5 @@
 """`verify`'s check of the credit that no money paid for: corrections and opening balances."""
 
-from engine.core.database import Tx
-
 _CORRECTIONS = """
     SELECT coalesce(c.id, r.correction_id), CASE
         WHEN c.id IS NULL THEN 'is missing, though rows name it'
@@ -33,7 +31,5 @@ _TOPUPS = """
     LIMIT 1"""
 
 
-def first_fault(tx: Tx, tenant_key: int) -> tuple[str, str] | None:
-    """The id at fault, and what is wrong with it."""
-    checks = [tx.plain.queue(check, {"tenant": tenant_key}) for check in (_CORRECTIONS, _TOPUPS)]
-    return next((found for check in checks for found in check.rows), None)
+# Each gives the id at fault, and what is wrong with it.
+CHECKS = (_CORRECTIONS, _TOPUPS)

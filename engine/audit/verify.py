@@ -96,7 +96,7 @@ _ROWS = f"""
 
 # One statement, so the wallet and the highest numbers are from the same moment.
 _WALLET = """
-    SELECT balance, last_id, last_seq, accrued, greatest(
+    SELECT balance, last_id, last_seq, accrued, greatest(0,
                (SELECT max(id) FROM usage_events WHERE tenant = %(tenant)s::int AND id > 0),
                (SELECT max(id) FROM ledger_entries WHERE tenant = %(tenant)s::int)),
            least((SELECT min(id) FROM usage_events WHERE tenant = %(tenant)s::int AND id <= 0),
@@ -184,7 +184,10 @@ def verify(
         if len(group) == 1:
             return [check(database, group[0], Position(), None, advance)]
         with _reading(database) as tx:
-            return [_check(lambda: nullcontext(tx), t, Position(), None, advance) for t in group]
+            return [
+                _check(lambda: nullcontext(tx), books, Position(), None, advance)
+                for books in _open_books(tx, group, full_pass=True)
+            ]
 
     with ThreadPool(_TENANTS_AT_ONCE) as pool:
         for results in pool.imap(check_all, _groups(found)):
@@ -217,39 +220,59 @@ def check(
     progress: Callable[[int], object] = lambda rows: None,
 ) -> Checked:
     """Go on from a position, to the first fault, the end, or the last chunk allowed."""
-    return _check(partial(_reading, database), tenant, at, max_chunks, progress)
+    with _reading(database) as tx:
+        [books] = _open_books(tx, [tenant], full_pass=not at.checked_id)
+    return _check(partial(_reading, database), books, at, max_chunks, progress)
+
+
+class _Books(NamedTuple):
+    """What is read of a tenant before its rows. The faults are ids with their problems."""
+
+    tenant: Tenant
+    wallet: list[tuple[Nanos, int, int, Nanos, int, int | None]]
+    payment_faults: list[tuple[str, str]]
+    credit_faults: list[tuple[str, str]]
+    cards: rate_cards.Timeline
+
+
+def _open_books(tx: Tx, tenants: list[Tenant], *, full_pass: bool) -> list[_Books]:
+    # A correction can have a million rows, so they are read once in each full pass.
+    statements = (_WALLET, _PAYMENTS, *(given_credit.CHECKS if full_pass else ()))
+    asked = [[tx.plain.queue(each, {"tenant": t.key}) for each in statements] for t in tenants]
+    # After the wallets, so that the cards cover every row up to their last numbers.
+    cards = rate_cards.timelines(tx, [tenant.key for tenant in tenants])
+    return [
+        _Books(t, wallet.rows, paid.rows, [f for each in given for f in each.rows], cards[t.key])
+        for t, (wallet, paid, *given) in zip(tenants, asked, strict=True)
+    ]
 
 
 def _check(
     read: Callable[[], AbstractContextManager[Tx]],
-    tenant: Tenant,
+    books: _Books,
     at: Position,
     max_chunks: int | None,
     progress: Callable[[int], object],
 ) -> Checked:
+    tenant, wallet, payment_faults, credit_faults, cards = books
+
     def fault(row: str, problem: str) -> Checked:
         return Checked(at, fault=Fault(tenant.id, row, problem))
 
     key = {"tenant": tenant.key}
-    with read() as tx:
-        reading = [tx.plain.queue(statement, key) for statement in (_WALLET, _PAYMENTS)]
-        # A correction can have a million rows, so they are read once in each full pass.
-        given = None if at.checked_id else given_credit.first_fault(tx, tenant.key)
-        cards = rate_cards.timeline(tx, tenant.key)
-        wallet, unpaid = (each.rows for each in reading)
     if not wallet:
         return fault("the wallet", "is missing")
-    if given:
-        return fault(*given)
+    if credit_faults:
+        return fault(*credit_faults[0])
     [(balance, last_id, last_seq, accrued, highest, lowest)] = wallet
-    if lowest is not None or (highest or 0) > last_id:
+    if lowest is not None or highest > last_id:
         return fault(
             f"row {highest if lowest is None else lowest}", "was never posted to the wallet"
         )
 
     terms = key | {"since": [since for since, _ in cards], "cards": [card for _, card in cards]}
     for _ in count() if max_chunks is None else range(max_chunks):
-        if at.checked_id >= (highest or 0):
+        if at.checked_id >= highest:
             break
         with read() as tx:
             # Numbers have gaps, so each of several chunks starts at the next one in use.
@@ -272,11 +295,11 @@ def _check(
                 )
         at = Position(span["upto"], seq, ledger_balance, at.accrued + chunk_accrued)
         progress(rows)
-    if at.checked_id < (highest or 0):
+    if at.checked_id < highest:
         return Checked(at)
 
-    if unpaid:
-        return fault(*unpaid[0])
+    if payment_faults:
+        return fault(*payment_faults[0])
     if (balance, last_seq) != (at.balance, at.seq):
         return fault(
             "the wallet",

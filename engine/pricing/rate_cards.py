@@ -5,13 +5,13 @@ chooses which card a tenant is on.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
-from typing import Any
+from operator import itemgetter
 
-from sqlalchemy import CompoundSelect, bindparam, func, insert, null, select, union_all
+from sqlalchemy import func, insert, select
 
 from engine.core.database import Tx
 from engine.core.models.prices import RateCard, RateCardChoice
@@ -102,21 +102,28 @@ def choose(tx: Tx, wallet: Wallet, text: str) -> None:
         tx.execute(insert(RateCardChoice).values(tenant_key=wallet.tenant_key, rate_card=name))
 
 
-_CHOSEN = RateCardChoice.tenant_key == bindparam("tenant_key")
-# Each pinned version of a card that the tenant has been on, and each choice of one, in order.
-_CHANGES: CompoundSelect[*tuple[Any, ...]] = union_all(
-    select(RateCard.pinned_at.label("since"), RateCard.name, RateCard.id.label("version")).where(
-        (RateCard.name == DEFAULT)
-        | RateCard.name.in_(select(RateCardChoice.rate_card).where(_CHOSEN))
-    ),
-    select(RateCardChoice.since, RateCardChoice.rate_card, null()).where(_CHOSEN),
-).order_by("since", "version")
+type Timeline = list[tuple[datetime, int]]
+# When a card was pinned, with the version's id, or when it was chosen, with none.
+type _Change = tuple[datetime, str, int | None]
 
 
-def timeline(tx: Tx, tenant_key: int) -> list[tuple[datetime, int]]:
-    """From when each version applied to a tenant, by its id, oldest first."""
-    chosen, latest, spans = DEFAULT, dict[str, int](), list[tuple[datetime, int]]()
-    for since, name, version in tx.execute(_CHANGES, {"tenant_key": tenant_key}):
+def timelines(tx: Tx, tenant_keys: Sequence[int]) -> dict[int, Timeline]:
+    """For each tenant: from when each version applied to it, by its id, oldest first."""
+    choices: dict[int, list[_Change]] = {key: [] for key in tenant_keys}
+    names = {DEFAULT}
+    chosen = select(RateCardChoice.tenant_key, RateCardChoice.since, RateCardChoice.rate_card)
+    for key, since, name in tx.execute(chosen.where(RateCardChoice.tenant_key.in_(tenant_keys))):
+        choices[key].append((since, name, None))
+        names.add(name)
+    pinned = select(RateCard.pinned_at, RateCard.name, RateCard.id).where(RateCard.name.in_(names))
+    pins = tx.execute(pinned.order_by(RateCard.id)).all()
+    return {key: _timeline([*pins, *theirs]) for key, theirs in choices.items()}
+
+
+def _timeline(changes: Iterable[_Change]) -> Timeline:
+    chosen, latest = DEFAULT, dict[str, int]()
+    spans: Timeline = []
+    for since, name, version in sorted(changes, key=itemgetter(0)):
         if version is None:
             chosen = name
         else:

@@ -13,6 +13,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from typing import Any
 
 from engine.errors import Unavailable
 from portal.settings import Settings
@@ -25,7 +26,7 @@ DRAIN_SECONDS = 15
 CONNECTIONS = 8192
 
 
-def load_web(go_ahead: socket.socket) -> Dispatcher:
+def load_web(go_ahead: socket.socket) -> Any:
     """The code is loaded while `serve` checks the deployment. If all is well, `serve` then sends
     the settings to `go_ahead`."""
     _end_with_parent()

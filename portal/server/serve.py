@@ -93,7 +93,7 @@ def serve(
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = metrics_folder
         supervising = beside.submit(start_and_supervise)
         try:
-            supervising.add_done_callback(lambda _: stop.is_set() or _shut_down())
+            supervising.add_done_callback(lambda _: None if stop.is_set() else _shut_down())
             _run_web(go_ahead, address, port, workers, log_config)
         finally:
             stop.set()
