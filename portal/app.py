@@ -23,7 +23,7 @@ from portal.api import openapi, problems, schemas
 from portal.api.operations import api
 from portal.context import runtime
 from portal.runtime import Runtime
-from portal.web import access, formats, forms, pages, resubmission, stripe
+from portal.web import access, chart_lanes, formats, forms, pages, resubmission, stripe
 
 # A wheel carries the templates and static files inside the package; a checkout, beside it.
 _PACKAGE = Path(__file__).parent
@@ -62,7 +62,8 @@ def create_app(rt: Runtime) -> Flask:
     resubmission.install(app)
     access.login_manager.init_app(app)
     app.url_defaults(access.add_tenant)
-    formats.install(app)
+    formats.install(app, rt.deployment.currency)
+    app.add_template_global(chart_lanes.draw, "lanes")
     forms.install(app)
     openapi.document()
     for blueprint in (api, *pages.BLUEPRINTS):

@@ -1,20 +1,41 @@
 """Small pieces that many SQLAlchemy queries share."""
 
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, cached_property
 from typing import cast
 
 import msgspec
-from sqlalchemy import ARRAY, ColumnElement, Select, any_, inspect, literal
+from sqlalchemy import ARRAY, ColumnElement, Insert, Select, any_, inspect, literal
+from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
 from sqlalchemy.orm import QueryableAttribute
 
 from engine.core.database import Tx
 from engine.core.models.base import Base
 
+_DIALECT = PGDialect_psycopg(paramstyle="pyformat")  # type: ignore[no-untyped-call]
+
 
 def among[T](column: QueryableAttribute[T], values: Iterable[T]) -> ColumnElement[bool]:
     """Like `in_`, for thousands of values: they travel as one parameter."""
     return column == any_(literal(list(values), ARRAY(column.type)))
+
+
+class Prepared[*Columns]:
+    """A look-up by key that most pages make. SQLAlchemy writes it once and PostgreSQL keeps its
+    plan, where otherwise each would take longer than the look-up itself. The query names columns,
+    not models, and its values are `bindparam`s."""
+
+    def __init__(self, query: Select[*Columns] | Insert) -> None:
+        self._query = query
+
+    @cached_property
+    def _compiled(self) -> tuple[str, dict[str, object]]:
+        compiled = self._query.compile(dialect=_DIALECT)
+        return str(compiled), dict(compiled.params)
+
+    def run(self, tx: Tx, **values: object) -> list[tuple[*Columns]]:
+        sql, constants = self._compiled
+        return tx.plain.tuples(sql, constants | values, hot=True)
 
 
 def read_only[M: Base](tx: Tx, query: Select[M], *left_out: str) -> list[M]:

@@ -17,6 +17,7 @@ from engine.core.models.prices import (
     PriceBookVersion,
     PriceRates,
 )
+from engine.core.queries import Prepared
 from engine.errors import UnknownMeter, UnknownModel
 from engine.pricing import names, rate_cards, rates
 from engine.pricing.versions import History, ModelPrices, SameAs, Version, in_force
@@ -247,12 +248,16 @@ def _entries(tx: Tx, which: ColumnElement[bool]) -> list[_Entry]:
     return [_Entry(*row) for row in rows]
 
 
+_VERSION = Prepared(select(PriceBookVersion.version))
+
+
 class PriceBook:
     def __init__(self) -> None:
         self._edition: Edition | None = None
 
     def current(self, tx: Tx) -> Edition:
-        return self.at_version(tx, tx.scalars(select(PriceBookVersion.version)).one())
+        [(version,)] = _VERSION.run(tx)
+        return self.at_version(tx, version)
 
     def at_version(self, tx: Tx, version: int) -> Edition:
         edition = self._edition

@@ -13,7 +13,7 @@ from engine.core.models.invoices import Invoice
 from engine.core.models.tenants import Tenant, Wallet
 from engine.core.paging import Page, Window, keyset, page_of
 from engine.core.periods import DAY, next_month, start_of
-from engine.core.queries import read_only
+from engine.core.queries import Prepared, read_only
 from engine.errors import NotFound
 from engine.money import Nanos
 from engine.reporting import digest
@@ -68,19 +68,24 @@ def _search_by_halves() -> Select[int]:
     return select(func.max(halves.union_all(step).c.low))
 
 
-_LAST_BEFORE = _search_by_halves()
+_LAST_BEFORE = Prepared(_search_by_halves())
+_LAST = Prepared(select(Wallet.last_id).where(Wallet.tenant_key == bindparam("tenant_key")))
+_STATE_AT = Prepared(
+    select(Entry.seq, Entry.balance_after)
+    .where(Entry.tenant_key == bindparam("tenant_key"), Entry.id <= bindparam("number"))
+    .order_by(Entry.id.desc())
+    .limit(1)
+)
 
 
 def last_number(tx: Tx, tenant_key: int) -> int:
     """Every usage row and entry up to this number is committed."""
-    return tx.scalars(select(Wallet.last_id).where(Wallet.tenant_key == tenant_key)).one()
+    return _LAST.run(tx, tenant_key=tenant_key)[0][0]
 
 
 def _last_before(tx: Tx, tenant: Tenant, last: int, day: date) -> int:
     moment = start_of(max(day, FIRST_DAY), tenant.zone)
-    return tx.scalars(
-        _LAST_BEFORE, {"tenant_key": tenant.key, "last": last, "moment": moment}
-    ).one()
+    return _LAST_BEFORE.run(tx, tenant_key=tenant.key, last=last, moment=moment)[0][0]
 
 
 def between(
@@ -151,11 +156,8 @@ class Movement:
 
 def _state_at(tx: Tx, tenant_key: int, number: int) -> tuple[int, Nanos]:
     """How many entries there were at this number, and the balance."""
-    earlier = select(Entry.seq, Entry.balance_after).where(
-        Entry.tenant_key == tenant_key, Entry.id <= number
-    )
-    seq, balance = tx.execute(earlier.order_by(Entry.id.desc()).limit(1)).first() or (0, 0)
-    return seq, balance
+    found = _STATE_AT.run(tx, tenant_key=tenant_key, number=number)
+    return found[0] if found else (0, 0)
 
 
 def movement(tx: Tx, span: Range) -> Movement:

@@ -10,6 +10,7 @@ from engine.core.models.corrections import Correction
 from engine.core.models.guard import Hold, UnpaidTurn
 from engine.core.models.invoices import Invoice
 from engine.core.models.tenants import Wallet
+from engine.core.queries import Prepared
 from engine.money import Nanos
 
 _INVOICED = select(func.coalesce(func.sum(Invoice.total), 0)).where(
@@ -56,17 +57,20 @@ _HELD = select(func.coalesce(func.sum(Hold.amount), 0)).where(
 _UNPAID = select(func.coalesce(func.sum(UnpaidTurn.charge), 0)).where(
     UnpaidTurn.tenant_key == bindparam("key")
 )
-_STANDING = select(
-    Wallet.postpaid,
-    Wallet.suspended,
-    Wallet.balance,
-    _HELD.scalar_subquery(),
-    _UNPAID.scalar_subquery(),
-    UNBILLED,
-    Wallet.last_id,
-    Wallet.rate_card,
-).where(Wallet.tenant_key == bindparam("key"))
+_STANDING = Prepared(
+    select(
+        Wallet.postpaid,
+        Wallet.suspended,
+        Wallet.balance,
+        _HELD.scalar_subquery(),
+        _UNPAID.scalar_subquery(),
+        UNBILLED,
+        Wallet.last_id,
+        Wallet.rate_card,
+    ).where(Wallet.tenant_key == bindparam("key"))
+)
 
 
 def standing(tx: Tx, tenant_key: int, now: datetime) -> Standing:
-    return Standing(*tx.execute(_STANDING, {"key": tenant_key, "now": now}).one())
+    [row] = _STANDING.run(tx, key=tenant_key, now=now)
+    return Standing(*row)

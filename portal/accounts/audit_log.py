@@ -2,11 +2,17 @@
 
 from collections.abc import Iterable
 
-from sqlalchemy import func, select
+from sqlalchemy import bindparam, func, insert, select
 
 from engine.core.database import Tx
 from engine.core.paging import Page, Window, keyset, page_of
+from engine.core.queries import Prepared
 from portal.accounts.models import ApiKey, AuditRecord
+
+_GIVEN = ("actor", "action", "tenant", "detail", "address")
+_RECORD = Prepared[()](
+    insert(AuditRecord).values({name: bindparam(name) for name in _GIVEN}).inline()
+)
 
 
 def record(
@@ -17,14 +23,13 @@ def record(
     detail: str = "",
     address: str | None = None,
 ) -> None:
-    tx.add(
-        AuditRecord(
-            actor=actor,
-            action=action,
-            tenant_key=tenant,
-            detail=detail[:1000],
-            address=address and address[:64],
-        )
+    _RECORD.run(
+        tx,
+        actor=actor,
+        action=action,
+        tenant=tenant,
+        detail=detail[:1000],
+        address=address and address[:64],
     )
 
 

@@ -10,6 +10,7 @@ from sqlalchemy.dialects.postgresql import insert
 lazy from PIL import Image
 
 from engine.core.database import Tx
+from engine.core.queries import Prepared
 from engine.errors import Invalid
 from engine.tenants.tenants import clean_name
 from portal.accounts.models import Branding
@@ -26,9 +27,12 @@ class Brand:
     logo: bytes | None = None
 
 
+_STORED = Prepared(select(Branding.name, Branding.colour, Branding.logo))
+
+
 def load(tx: Tx) -> Brand:
-    stored = tx.scalar(select(Branding))
-    return Brand(stored.name, stored.colour, stored.logo) if stored else Brand()
+    stored = _STORED.run(tx)
+    return Brand(*stored[0]) if stored else Brand()
 
 
 def save(tx: Tx, name: str, colour: str, logo: bytes | None) -> None:

@@ -7,6 +7,7 @@ from sqlalchemy import bindparam, delete, exists, func, select
 
 from engine.core.database import Tx
 from engine.core.periods import utcnow
+from engine.core.queries import Prepared
 from portal.accounts.models import BrowserSession, Membership, SignInMethod, SsoRequirement, User
 from portal.accounts.tokens import digest, new_secret
 
@@ -78,27 +79,36 @@ def start(
     return visitor
 
 
-# Every page begins with this, and building it took longer than running it.
-_LIVE = (
-    select(BrowserSession, User, Membership)
+_LIVE = Prepared(
+    select(
+        BrowserSession.tenant_key,
+        BrowserSession.role,
+        BrowserSession.method,
+        BrowserSession.awaits_code,
+        BrowserSession.user_id,
+        User.email,
+        User.staff_role,
+        User.totp_secret.is_not(None),
+    )
     .outerjoin(User, User.id == BrowserSession.user_id)
-    .outerjoin(Membership, Membership.user_id == BrowserSession.user_id)
     .where(BrowserSession.digest == bindparam("digest"), BrowserSession.expires_at > func.now())
     .where(~_SHUT_OUT)
+)
+_ROLES = Prepared(
+    select(Membership.tenant_key, Membership.role).where(Membership.user_id == bindparam("user"))
 )
 
 
 def load(tx: Tx, token: str) -> Visitor | None:
-    rows = tx.execute(_LIVE, {"digest": digest(token)}).all()
-    if not rows:
+    found = _LIVE.run(tx, digest=digest(token))
+    if not found:
         return None
-    session, user, _ = rows[0]
-    if session.tenant_key is not None and session.role is not None:
-        return Visitor(token, None, None, None, False, False, {session.tenant_key: session.role})
-    roles = {member.tenant_key: member.role for _, _, member in rows if member}
-    has_totp, method = user.totp_secret is not None, SignInMethod(session.method)
+    [(tenant_key, role, method, awaits_code, user_id, email, staff_role, has_totp)] = found
+    if tenant_key is not None and role is not None:
+        return Visitor(token, None, None, None, False, False, {tenant_key: role})
+    roles = dict(_ROLES.run(tx, user=user_id))
     return Visitor(
-        token, user.id, user.email, user.staff_role, has_totp, session.awaits_code, roles, method
+        token, user_id, email, staff_role, has_totp, awaits_code, roles, SignInMethod(method)
     )
 
 

@@ -1,16 +1,14 @@
-"""How templates show money, times and links."""
+"""How templates show times, names and links. `amounts` writes money."""
 
+import calendar
 import json
 import re
 import zlib
-from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
-from decimal import Decimal
 from functools import cache
 from typing import Any
 from urllib.parse import urlencode
 
-from babel.numbers import get_currency_symbol
 from flask import Flask, current_app, g, request, url_for
 from jinja2 import StrictUndefined
 from lucide.jinja import lucide
@@ -18,103 +16,14 @@ from markupsafe import Markup, escape
 
 from engine.core.periods import DAY, next_month
 from engine.errors import Unavailable
-from engine.money import UNIT, Currency, Nanos, format_amount, plain
+from engine.money import Currency, format_amount
 from portal.accounts import branding
 from portal.context import runtime
 from portal.form_values import typed_amount
+from portal.web import amounts
 
-
-@dataclass(frozen=True, slots=True)
-class _Notation:
-    """How a currency is written. `cent` is its smallest coin."""
-
-    symbol: str
-    cent: Nanos
-
-    def digits(self, sign: str, whole: int, fraction: str) -> str:
-        """With thousands separators, and at least the usual decimals."""
-        fraction = fraction.rstrip("0").ljust(0 if self.cent == UNIT else 2, "0")
-        return f"{sign}{self.symbol}{whole:,}{'.' if fraction else ''}{fraction}"
-
-    def exact(self, nanos: Nanos, signed: bool = False) -> str:
-        whole, fraction = divmod(abs(nanos), UNIT)
-        return self.digits(
-            "−" if nanos < 0 else "+" if signed and nanos else "", whole, f"{fraction:09}"
-        )
-
-    def rounded(self, nanos: Nanos, detailed_below_cents: int = 1) -> Nanos:
-        """To the cent; or, below the given size, to the first four digits that matter."""
-        size, step = abs(nanos), self.cent
-        if size < detailed_below_cents * step:
-            step = min(step, 10 ** max(len(str(size)) - 4, 0))
-        rounded = (size + step // 2) // step * step
-        return rounded if nanos >= 0 else -rounded
-
-    def text(self, nanos: Nanos) -> str:
-        return self.exact(self.rounded(nanos))
-
-    def html(self, shown: Nanos, nanos: Nanos, signed: bool) -> Markup:
-        hover = "" if shown == nanos else f' title="Exactly {self.exact(nanos, signed)}"'
-        return Markup(f'<span class="money"{hover}>{self.exact(shown, signed)}</span>')
-
-
-@cache
-def _notation_of(currency: Currency) -> _Notation:
-    symbol = get_currency_symbol(currency.code, "en_US")
-    return _Notation(symbol + ("\N{NO-BREAK SPACE}" if symbol[-1].isalpha() else ""), currency.step)
-
-
-def _notation() -> _Notation:
-    return _notation_of(runtime().deployment.currency)
-
-
-def exact_text(nanos: Nanos, signed: bool = False) -> str:
-    return _notation().exact(nanos, signed)
-
-
-def money_text(nanos: Nanos) -> str:
-    return _notation().text(nanos)
-
-
-def money(nanos: Nanos, signed: bool = False) -> Markup:
-    """A total or a balance: to the cent, unless it is less than one. Exact on hover."""
-    notation = _notation()
-    return notation.html(notation.rounded(nanos), nanos, signed)
-
-
-def charge(nanos: Nanos, signed: bool = False) -> Markup:
-    """One call's charge. Most are a few cents, so up to ten of those it keeps four digits."""
-    notation = _notation()
-    return notation.html(notation.rounded(nanos, 10), nanos, signed)
-
-
-def exact(nanos: Nanos, signed: bool = False) -> Markup:
-    """Every digit, for a detail page."""
-    return _notation().html(nanos, nanos, signed)
-
-
-def tick_text(nanos: Nanos, step: Nanos) -> str:
-    """A mark on a chart's axis. Whole steps need no cents."""
-    return (
-        exact_text(nanos).partition(".")[0] if step % UNIT == 0 or not nanos else exact_text(nanos)
-    )
-
-
-def tip_lines(amounts: list[Nanos], openings: list[Markup]) -> Markup:
-    """A line of a chart's tooltip for each amount. A chart has some 500, too many for a template."""
-    notation = _notation()
-    lines = zip(openings, amounts, strict=True)
-    return Markup("".join(f"{tag}{notation.text(n)}</i>" for tag, n in lines if n))
-
-
-def roughly(nanos: Nanos) -> Nanos:
-    """For a rate, which is no one's money: to the cent, or to two figures below that."""
-    return round(nanos, -min(7, max(len(str(nanos)) - 2, 0)))
-
-
-def price(value: Decimal | int) -> str:
-    whole, _, fraction = plain(value).lstrip("-").partition(".")
-    return _notation().digits("−" if value < 0 else "", int(whole), fraction)
+# `strftime` takes longer than all the rest of a table's cell.
+_MONTHS = list(calendar.month_abbr)
 
 
 @cache
@@ -150,13 +59,15 @@ def labelled_cells(rows: Markup, headings: list[tuple[str, str]]) -> Markup:
 
 def moment(value: datetime, seconds: bool = False) -> Markup:
     """In the time zone of the tenant in view, and otherwise in UTC."""
-    local = value.astimezone(g.access.tenant.zone if "access" in g else UTC)
-    text = f"{day(local)}, {local:%H:%M}" + (f":{local:%S %Z}" if seconds else "")
-    return Markup(f'<time datetime="{local.isoformat(timespec="seconds")}">{escape(text)}</time>')
+    access = g.get("access")
+    local = value.astimezone(access.tenant.zone if access else UTC)
+    stamp = local.isoformat(timespec="seconds")
+    time = f"{stamp[11:19]} {escape(local.tzname())}" if seconds else stamp[11:16]
+    return Markup(f'<time datetime="{stamp}">{day(local)}, {time}</time>')
 
 
 def day(value: date) -> str:
-    return f"{value.day} {value:%b %Y}"
+    return f"{value.day} {_MONTHS[value.month]} {value.year}"
 
 
 def days_to(first: date, last: date) -> str:
@@ -224,35 +135,34 @@ def brand_version() -> str:
     return f"{zlib.crc32(brand().colour.encode() + (brand().logo or b'')):x}"
 
 
-def install(app: Flask) -> None:
-    jinja = app.jinja_env
+def install(app: Flask, currency: Currency) -> None:
+    jinja, notation = app.jinja_env, amounts.notation(currency)
     jinja.undefined = StrictUndefined
     jinja.trim_blocks = jinja.lstrip_blocks = True
     jinja.filters.update(
-        money=money,
-        money_text=money_text,
-        charge=charge,
-        exact=exact,
-        exact_text=exact_text,
+        money=notation.money,
+        money_text=notation.money_text,
+        charge=notation.charge,
+        exact=notation.exact,
+        exact_text=notation.exact_text,
         plain_amount=format_amount,
         typed_amount=typed_amount,
         labelled_cells=labelled_cells,
-        price=price,
+        price=notation.price,
         moment=moment,
         day=day,
         days_to=days_to,
         iso_day=date.fromisoformat,
         as_json=as_json,
         counted=counted,
-        tick_text=tick_text,
-        tip_lines=tip_lines,
+        tick_text=notation.tick_text,
         month=lambda value: f"{value:%B %Y}",
         period=lambda value: f"{value:%Y-%m}",
         span=span,
         share=share,
         number=lambda value: f"{value:,}",
         sentence=sentence,
-        roughly=roughly,
+        roughly=amounts.roughly,
         last_day=lambda month: next_month(month) - DAY,
         zip_with=lambda first, second: list(zip(first, second, strict=True)),
     )

@@ -16,9 +16,8 @@ from engine.stripe_api import customers, records
 from engine.tenants import tenants, wallets
 from portal.context import absolute, price_book, runtime
 from portal.support import attention, first_steps, search
-from portal.web import charts
+from portal.web import amounts, charts
 from portal.web.access import Access, across_tenants, asked, for_staff, for_tenant
-from portal.web.formats import money_text
 from portal.web.listing import numbered
 
 blueprint = Blueprint("staff", __name__, url_prefix="/staff")
@@ -44,14 +43,14 @@ def home() -> str:
     if query := asked("q"):
         return _search(query)
     now = utcnow()
-    month = month_of(now.date())
+    month, money = month_of(now.date()), amounts.notation(runtime().deployment.currency)
     with snapshot() as tx:
         reader = revenue.RevenueReader(tx)
         months = {parse_month(row.key): row for row in reader.by_month()}
         accounts = business.Accounts(tx, reader, month)
         return render_template(
             "staff/home.html",
-            concerns=numbered(partial(attention.concerns, tx, now, money_text), 8),
+            concerns=numbered(partial(attention.concerns, tx, now, money.money_text), 8),
             this_month=months.get(month),
             last_month=months.get(previous_month(month)),
             month=month,
