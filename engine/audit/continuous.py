@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from sqlalchemy import ColumnElement, case, func, select
+from sqlalchemy import case, func, select
 from sqlalchemy.dialects.postgresql import insert
+from sqlalchemy.orm import aliased
 
 from engine.audit import verify
 from engine.audit.verify import Checked, Position
@@ -23,12 +24,6 @@ AFTER_A_FAULT = timedelta(hours=1)
 _TENANTS_PER_RUN = 200
 _CHUNKS_PER_TENANT = 20
 
-_THEIRS = Verification.tenant_key == Wallet.tenant_key
-
-
-def _behind() -> ColumnElement[int]:
-    return Wallet.last_id - func.coalesce(Verification.checked_id, 0)
-
 
 def advance(database: Database, now: datetime) -> None:
     """A bounded share of the work: the tenants that have waited longest, each for some chunks."""
@@ -36,11 +31,12 @@ def advance(database: Database, now: datetime) -> None:
     start_over = began.is_(None) | (
         began < case((at_fault, now - AFTER_A_FAULT), else_=now - FULL_PASS_EVERY)
     )
-    unfinished = (_behind() > 0) | Verification.sound_at.is_(None) | (Verification.sound_at < began)
+    behind = Wallet.last_id > func.coalesce(Verification.checked_id, 0)
+    unfinished = behind | Verification.sound_at.is_(None) | (Verification.sound_at < began)
     with database.transaction(read_only=True) as tx:
         due = tx.execute(
             select(Wallet.tenant_key, Verification, start_over)
-            .outerjoin(Verification, _THEIRS)
+            .outerjoin(Verification, Verification.tenant_key == Wallet.tenant_key)
             .where(start_over | (unfinished & ~at_fault))
             .order_by(Verification.sound_at.nulls_first())
             .limit(_TENANTS_PER_RUN)
@@ -82,16 +78,19 @@ class Standing:
 
 
 def standing(tx: Tx) -> Standing:
-    never = func.count().filter(Verification.sound_at.is_(None), Verification.fault.is_(None))
+    # The planner cannot see into these, so it reads each table once and not through its index.
+    wallets = select(Wallet.tenant_key, Wallet.last_id).offset(0).subquery()
+    mark = aliased(Verification, select(Verification).offset(0).subquery())
+    rows_behind = wallets.c.last_id - func.coalesce(mark.checked_id, 0)
     behind, unseen, oldest, faulty = tx.execute(
         select(
-            func.coalesce(func.sum(_behind()).filter(Verification.fault.is_(None)), 0),
-            never,
-            func.min(func.least(Verification.pass_began_at, Verification.sound_at)),
-            func.count(Verification.fault),
+            func.coalesce(func.sum(rows_behind).filter(mark.fault.is_(None)), 0),
+            func.count().filter(mark.sound_at.is_(None), mark.fault.is_(None)),
+            func.min(func.least(mark.pass_began_at, mark.sound_at)),
+            func.count(mark.fault),
         )
-        .select_from(Wallet)
-        .outerjoin(Verification, _THEIRS)
+        .select_from(wallets)
+        .outerjoin(mark, mark.tenant_key == wallets.c.tenant_key)
     ).one()
     return Standing(behind, None if unseen else oldest, faulty)
 

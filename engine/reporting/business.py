@@ -11,7 +11,7 @@ from sqlalchemy import JSON, func, select
 from engine.core.database import Tx
 from engine.core.models.guard import UnpaidTurn
 from engine.core.models.invoices import Collection, Invoice
-from engine.core.models.payments import StripeCustomer
+from engine.core.models.payments import StripeCustomer, Topup
 from engine.core.models.tenants import Tenant, Wallet
 from engine.core.periods import previous_month
 from engine.core.queries import among
@@ -52,11 +52,14 @@ def debts(tx: Tx) -> Counter[int]:
     # Stripe's figure has tax and credit notes in it, but is known only once it has the invoice.
     left = func.coalesce(Collection.remaining, Invoice.amount_due)
     invoiced = select(Collection.tenant_key, left).join_from(Collection, Invoice)
+    # Usage never overdraws, so only a wallet with a refund or a dispute can be below zero.
+    undone = select(Topup.tenant_key).where((Topup.refunded > 0) | (Topup.disputed > 0))
+    overdrawn = among(Wallet.tenant_key, set(tx.scalars(undone))), Wallet.balance < 0
     owed: Counter[int] = Counter()
     for query in (
         invoiced.where(Collection.status.not_in(("paid", "void"))),
         select(UnpaidTurn.tenant_key, func.sum(UnpaidTurn.charge)).group_by(UnpaidTurn.tenant_key),
-        select(Wallet.tenant_key, -Wallet.balance).where(Wallet.balance < 0),
+        select(Wallet.tenant_key, -Wallet.balance).where(*overdrawn),
     ):
         for key, amount in tx.execute(query):
             owed[key] += amount
@@ -77,14 +80,15 @@ class Accounts:
             return self.of(self._tx.scalars(by_id.offset(offset).limit(limit)).all())
         wanted, sign = offset + limit, -1 if descending else 1
         figures = self._figures(order, wanted if descending else None)
-        # As one array, since ten thousand rows take longer to load than to find.
-        every = select(func.json_agg(Tenant.key, type_=JSON).aggregate_order_by(Tenant.id))
+        tenants = select(Tenant.key).order_by(Tenant.id)
         # Where enough tenants come before those with nothing, no other need be read.
         ahead = sorted(sign * figure for figure in figures.values() if sign * figure < 0)
         if len(ahead) >= wanted:
             first = (key for key, figure in figures.items() if sign * figure <= ahead[wanted - 1])
-            every = every.where(among(Tenant.key, first))
-        keys = self._tx.scalar(every) or ()
+            tenants = tenants.where(among(Tenant.key, first))
+        # As one array, since ten thousand rows take longer to load than to find.
+        as_one = func.to_json(func.array(tenants.scalar_subquery()), type_=JSON)
+        keys = self._tx.scalars(select(as_one)).one()
         return self.of(nsmallest(wanted, keys, lambda key: sign * figures.get(key, 0))[offset:])
 
     def largest(self, limit: int) -> list[Account]:
@@ -110,7 +114,8 @@ class Accounts:
         both = select(Tenant, Wallet, wallets.UNBILLED).where(
             Wallet.tenant_key == Tenant.key, Tenant.key.in_(keys)
         )
-        this, last = (self._revenue.charges(month, keys) for month in self._months.values())
+        revenue = RevenueReader(tx, keys)
+        this, last = (revenue.charges(month, keys) for month in self._months.values())
         found = {
             tenant.key: Account(
                 tenant,

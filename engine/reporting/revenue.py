@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import date
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -51,11 +52,14 @@ class Revenue:
 
 class RevenueReader:
     """Months are each tenant's own, by when the usage occurred. What is not rolled up yet is read
-    once, for all the questions that follow."""
+    once, for all the questions that follow: everyone's, unless these are only about some tenants."""
 
-    def __init__(self, tx: Tx) -> None:
-        self._tx = tx
-        self._unrolled = rollups.revenue(tx, rollups.pending(tx))
+    def __init__(self, tx: Tx, tenant_keys: Sequence[int] | None = None) -> None:
+        self._tx, self._tenant_keys = tx, tenant_keys
+
+    @cached_property
+    def _unrolled(self) -> dict[rollups.RevenueKey, list[int]]:
+        return rollups.revenue(self._tx, rollups.pending(self._tx, self._tenant_keys))
 
     def by_month(self) -> list[Revenue]:
         """Newest first."""
@@ -191,11 +195,16 @@ class Position:
     outstanding: Nanos
 
 
+_UNSPENT = func.sum(Wallet.balance).filter(Wallet.balance > 0)
+
+
+def unspent_credit(tx: Tx) -> Nanos:
+    return tx.scalar(select(_UNSPENT)) or 0
+
+
 def position(tx: Tx) -> Position:
     in_wallets = select(
-        func.sum(func.greatest(Wallet.balance, 0)),
-        func.sum(func.least(Wallet.balance, 0)),
-        func.sum(Wallet.accrued),
+        _UNSPENT, func.sum(Wallet.balance).filter(Wallet.balance < 0), func.sum(Wallet.accrued)
     )
     unspent, overdrawn, accrued = (total or 0 for total in tx.execute(in_wallets).one())
     unpaid = tx.scalar(select(func.sum(UnpaidTurn.charge))) or 0

@@ -4,7 +4,7 @@ Each tenant has a mark. Rows numbered up to it are in the rollups, and readers a
 it in the same statement, so totals are exact however far the worker lags.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from engine.core import sharding
@@ -101,15 +101,17 @@ def users_in(tx: Tx, spans: list[Span]) -> dict[int, list[str]]:
     return dict(tx.plain.tuples(named, span_params(spans)))
 
 
-def pending(tx: Tx) -> list[Span]:
-    """What is committed and not yet rolled up."""
+def pending(tx: Tx, tenant_keys: Iterable[int] | None = None) -> list[Span]:
+    """What is committed and not yet rolled up, of these tenants or of all."""
+    theirs = "" if tenant_keys is None else "WHERE tenant = ANY (%(keys)s::int[])"
     # Under row security the planner expects few rows, and would go through the indexes. A full
     # join of subqueries that it cannot see into reads each table once, from end to end.
     rows = tx.plain.tuples(
-        """SELECT tenant, rolled_id, last_id
-           FROM (SELECT tenant, last_id FROM wallets OFFSET 0) w
-           FULL JOIN (SELECT tenant, rolled_id FROM rollup_marks OFFSET 0) m USING (tenant)
-           WHERE coalesce(last_id > rolled_id, false)"""
+        f"""SELECT tenant, rolled_id, last_id
+            FROM (SELECT tenant, last_id FROM wallets {theirs} OFFSET 0) w
+            FULL JOIN (SELECT tenant, rolled_id FROM rollup_marks {theirs} OFFSET 0) m USING (tenant)
+            WHERE coalesce(last_id > rolled_id, false)""",
+        {"keys": as_array(tenant_keys or ())},
     )
     return [Span(*row) for row in sorted(rows)]
 

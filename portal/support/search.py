@@ -98,7 +98,8 @@ def _tenants(tx: Tx, text: str, most: int) -> Iterator[Hit]:
     # In the C locale lower() knows only ASCII, so the query's other letters are mapped by hand.
     accented = "".join(c for c in set(text) if not c.isascii() and len(c.upper()) == 1)
     words = func.lower(func.concat_ws(" ", Tenant.id, Tenant.name, Tenant.email))
-    matches = func.strpos(func.translate(words, accented.upper(), accented), text) > 0
+    lowered = func.translate(words, accented.upper(), accented) if accented else words
+    matches = func.strpos(lowered, text) > 0
     found = select(Tenant).where(matches).order_by(func.lower(Tenant.id) != text, Tenant.id)
     return (Hit(tenant.key, "Tenant", tenant.name) for tenant in tx.scalars(found.limit(most)))
 

@@ -57,7 +57,7 @@ def home() -> str:
             chart=charts.of_revenue(months, month) if months else None,
             steps=None if months else first_steps.progress(tx),
             base_url=absolute(""),
-            position=revenue.position(tx),
+            unspent=revenue.unspent_credit(tx),
             debts=accounts.debts,
             accounts=accounts.largest(_TOP_TENANTS),
         )
