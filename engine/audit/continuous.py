@@ -78,7 +78,7 @@ class Standing:
 
 
 def standing(tx: Tx) -> Standing:
-    # The planner cannot see into these, so it reads each table once and not through its index.
+    # A full join of subqueries reads each table once, and not row by row through its index.
     wallets = select(Wallet.tenant_key, Wallet.last_id).offset(0).subquery()
     mark = aliased(Verification, select(Verification).offset(0).subquery())
     rows_behind = wallets.c.last_id - func.coalesce(mark.checked_id, 0)
@@ -90,7 +90,7 @@ def standing(tx: Tx) -> Standing:
             func.count(mark.fault),
         )
         .select_from(wallets)
-        .outerjoin(mark, mark.tenant_key == wallets.c.tenant_key)
+        .outerjoin(mark, mark.tenant_key == wallets.c.tenant_key, full=True)
     ).one()
     return Standing(behind, None if unseen else oldest, faulty)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import cache
 from zoneinfo import available_timezones
 
-from sqlalchemy import exists, func, select, update
+from sqlalchemy import bindparam, exists, func, select, update
 from sqlalchemy.dialects.postgresql import insert
 
 from engine.core.database import Tx
@@ -22,6 +22,8 @@ ID_PATTERN = r"^(?!\.{1,2}$)[A-Za-z0-9_.-]{1,255}$(?!\n)"
 _ID = re.compile(ID_PATTERN)
 _NOT_IN_ADDRESS = r"\s\x00-\x1f\x7f@<>(),;:\\\"\[\]"
 _EMAIL = re.compile(rf"[^{_NOT_IN_ADDRESS}]{{1,64}}@[^{_NOT_IN_ADDRESS}]{{1,189}}")
+# Most requests ask this, and building it takes as long as running it.
+_NAMED = select(Tenant).where(Tenant.id == bindparam("id"))
 
 
 def no_such_tenant() -> NotFound:
@@ -29,7 +31,7 @@ def no_such_tenant() -> NotFound:
 
 
 def find(tx: Tx, tenant_id: str) -> Tenant | None:
-    return tx.scalar(select(Tenant).where(Tenant.id == tenant_id)) if _ID.match(tenant_id) else None
+    return tx.scalar(_NAMED, {"id": tenant_id}) if _ID.match(tenant_id) else None
 
 
 def get(tx: Tx, tenant_id: str) -> Tenant:

@@ -16,7 +16,7 @@ DECLARE
     once text := CASE WHEN sharded THEN '' ELSE 'SELECT' END;
 BEGIN
     FOREACH name IN ARRAY ARRAY['tenants', 'wallets', 'rollup_marks', 'usage_rollups',
-                                'verifications'] LOOP
+                                'verifications', 'topups', 'payments'] LOOP
         EXECUTE format(
             'ALTER POLICY sealed ON %I USING ((%s current_setting(%L, true) = %L)
                  OR tenant = (%s nullif(current_setting(%L, true), %L)::int))',

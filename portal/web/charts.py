@@ -1,6 +1,6 @@
 """The geometry of a stacked bar chart of spend. `templates/tenant/charts.html` draws it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import date
 from itertools import groupby
@@ -14,6 +14,12 @@ NAMED_SERIES = 5
 _MOST_DAYS, _MOST_WEEKS = 100, 80
 _STEPS = 5
 _MOST_LABELS = 6
+# What the days of one bar have in common.
+_BAR_OF: dict[str, Callable[[date], object]] = {
+    "day": date.toordinal,
+    "week": lambda day: day.isocalendar().week,
+    "month": lambda day: day.month,
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,20 +90,15 @@ def stacked(
             else "month"
         )
 
-    def first_of(day: date) -> date:
-        return day - {"day": 0, "week": day.weekday(), "month": day.day - 1}[unit] * DAY
-
-    runs = [list(run) for _, run in groupby(days, first_of)]
+    runs = [list(run) for _, run in groupby(days, _BAR_OF[unit])]
     every = -(-len(runs) // _MOST_LABELS)
-    bars = [
-        Bar(
-            run[0],
-            run[-1],
-            [sum(amounts.get(day, 0) for day in run) for amounts in series.values()],
-            n % every == every // 2,
-        )
-        for n, run in enumerate(runs)
-    ]
+    bar_of = {day: n for n, run in enumerate(runs) for day in run}
+    sums = [[0] * len(series) for _ in runs]
+    for index, amounts in enumerate(series.values()):
+        for day, amount in amounts.items():
+            if day in bar_of:
+                sums[bar_of[day]][index] += amount
+    bars = [Bar(run[0], run[-1], sums[n], n % every == every // 2) for n, run in enumerate(runs)]
     ticks = _ticks(max(sum(bar.amounts) for bar in bars))
     return Chart(unit, list(series), bars, ticks, _paths(bars, ticks[0]))
 

@@ -109,15 +109,26 @@ def sentence(text: str) -> str:
 
 def here(endpoint: str | None = None, **changes: Any) -> str:
     """This page's address, or another's with this query, from the first page, with changes."""
-    query = {k: v for k, v in request.args.items() if not k.endswith(("before", "after", "page"))}
-    query |= changes
-    endpoint = endpoint or g.get("page_endpoint") or request.endpoint or ""
+    page, query = _page_and_query()
+    path, query = _path(endpoint) if endpoint else page, query | changes
+    return path + (f"?{text}" if (text := urlencode({k: v for k, v in query.items() if v})) else "")
+
+
+def _page_and_query() -> tuple[str, dict[str, str]]:
+    """A page has dozens of links to itself, so these are worked out once."""
+    if "here" not in g:
+        paging = "before", "after", "page"
+        query = {k: v for k, v in request.args.items() if not k.endswith(paging)}
+        g.here = _path(g.get("page_endpoint") or request.endpoint or ""), query
+    found: tuple[str, dict[str, str]] = g.here
+    return found
+
+
+def _path(endpoint: str) -> str:
     # A refused form shows its page under the form's own address, which may have more segments.
     expects = current_app.url_map.is_endpoint_expecting
-    path = url_for(
-        endpoint, **{k: v for k, v in (request.view_args or {}).items() if expects(endpoint, k)}
-    )
-    return path + (f"?{text}" if (text := urlencode({k: v for k, v in query.items() if v})) else "")
+    segments = request.view_args or {}
+    return url_for(endpoint, **{k: v for k, v in segments.items() if expects(endpoint, k)})
 
 
 def brand() -> branding.Brand:
