@@ -10,13 +10,17 @@ import secrets
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from datetime import date, datetime, timedelta
+from decimal import Decimal
 from itertools import pairwise
 from typing import Any
 
 import httpx2
 
 from engine import upkeep
+from engine.admin import pins
+from engine.admin.owner import as_owner
 from engine.core.models.guard import Budget
 from engine.core.models.payments import Topup
 from engine.core.models.tenants import Tenant
@@ -103,7 +107,10 @@ Press Ctrl+C to stop."""  # noqa: E501
 def _fill(runtime: Runtime, password: str) -> str:
     password_hash, now = users.hash_password(password), utcnow()
     made, owner_url = {}, Cluster(runtime.settings.home).url("owner")
-    _command(runtime, "pin", "--rate-card", "enterprise", "--markup", "1.10")
+    with as_owner(owner_url) as tx:
+        terms = pins.present(tx, "enterprise")
+        terms.markup = Decimal("1.10")
+        pins.pin(tx, terms)
     with demo_clock.running(owner_url) as set_clock:
         for name, title, zone, postpaid, per_day, topups in _TENANTS:
             # The worker would close an old postpaid tenant's months before they had their usage.
@@ -122,7 +129,12 @@ def _fill(runtime: Runtime, password: str) -> str:
                     rate_cards.choose(tx, wallets.lock(tx, made[name].key), "enterprise")
             history = list(_history(made[name], per_day, postpaid, now))
             _live_through(runtime, made[name], history, topups, set_clock, now)
-    _invoice(runtime, made["northwind"], now)
+    # The correction is a program of its own, and can load while the rest is done.
+    with ThreadPoolExecutor(1) as beside:
+        correcting = beside.submit(_correct, runtime, made["acme"], now)
+        _invoice(runtime, made["northwind"], now)
+        _subscribe(runtime, made["acme"])
+        correcting.result()
 
     with runtime.portal.transaction(staff=True) as tx:
         for email, role, memberships in _LOGINS:
@@ -133,8 +145,6 @@ def _fill(runtime: Runtime, password: str) -> str:
         for period, end_user, cap in [("day", "*", 5), ("month", "", 150)]:
             budgets.put(tx, Budget(made["acme"].key, "owner", period, end_user, cap * UNIT))
         secret = keys.create(tx, "Demo", ["ingest", "manage"], None)
-    _subscribe(runtime, made["acme"])
-    _correct(runtime, made["acme"], now)
 
     hold = {"provider": "anthropic", "model": "claude-opus-4-8", "max_input_tokens": 20_000}
     for tenant, event_id, ttl, output in [
@@ -218,26 +228,22 @@ def _subscribe(runtime: Runtime, tenant: Tenant) -> None:
     plans.credit(account, account.api.subscriptions.list(theirs).data[0].latest_invoice)
 
 
-def _command(runtime: Runtime, *arguments: str) -> None:
-    """For what a serving process has no code to do: pinning terms, and making a correction."""
+def _correct(runtime: Runtime, tenant: Tenant, now: datetime) -> None:
+    """By the command, since a serving process has no code that gives credit."""
+    day = str(previous_month(month_of(day_of(now, tenant.zone))) + 16 * DAY)
     # The demo must never reach the deployment that the visitor's own settings name.
     ours = {name for name in os.environ if name.startswith("TURNLEDGER_")}
     others = {n: v for n, v in os.environ.items() if n not in ours - {"TURNLEDGER_POSTGRES_BIN"}}
     subprocess.run(
-        [sys.executable, "-P", "-c", "from portal.cli import main; main()", *arguments],
+        [
+            *(sys.executable, "-P", "-c", "from portal.cli import main; main()"),
+            *("correct", "--apply", "--name", f"doubled-{day}"),
+            *("--reason", "A release counted each token twice."),
+            *("--tenant", tenant.id, "--from", day, "--to", day, "--reduce", "50"),
+        ],
         env=others | {"TURNLEDGER_HOME": str(runtime.settings.home)},
         stdout=subprocess.DEVNULL,
         check=True,
-    )
-
-
-def _correct(runtime: Runtime, tenant: Tenant, now: datetime) -> None:
-    day = str(previous_month(month_of(day_of(now, tenant.zone))) + 16 * DAY)
-    _command(
-        runtime,
-        *("correct", "--apply", "--name", f"doubled-{day}"),
-        *("--reason", "A release counted each token twice."),
-        *("--tenant", tenant.id, "--from", day, "--to", day, "--reduce", "50"),
     )
 
 
