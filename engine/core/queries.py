@@ -23,7 +23,10 @@ def among[T](column: QueryableAttribute[T], values: Iterable[T]) -> ColumnElemen
 class Prepared[*Columns]:
     """A look-up by key that most pages make. SQLAlchemy writes it once and PostgreSQL keeps its
     plan, where otherwise each would take longer than the look-up itself. The query names columns,
-    not models, and its values are `bindparam`s."""
+    not models, and its values are `bindparam`s.
+
+    Only for a query that one index plainly serves. A plan made without the values may read all of
+    a tenant's rollups for one end user's."""
 
     def __init__(self, query: Select[*Columns] | Insert) -> None:
         self._query = query

@@ -71,7 +71,6 @@ def of_tenant(tx: Tx, book: Edition, tenant: Tenant) -> ModelNames:
             FROM (SELECT item, min(day) AS first, max(day) AS last FROM {rollups.facts("all")}
                   WHERE value = '' GROUP BY item) used""",
         {"tenant": tenant.key},
-        hot=True,
     )
     canonical, now = {}, utcnow()
     for item, first, last, provider in used:

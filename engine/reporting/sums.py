@@ -83,7 +83,7 @@ def names(
 ) -> list[str]:
     """The tags, or the end users, that may have usage in the filter's days, in order."""
     facet, since = ("tag", wanted.since) if by == "tag" else ("user_month", month_of(wanted.since))
-    rows = tx.plain.tuples(
+    return tx.plain.column(
         f"""SELECT DISTINCT value FROM {rollups.facts(facet)}
             WHERE day >= %(since)s AND day < %(until)s {"" if after is None else "AND value > %(after)s"}
             ORDER BY value LIMIT %(limit)s""",
@@ -94,9 +94,7 @@ def names(
             "after": after,
             "limit": limit,
         },
-        hot=True,
     )
-    return [name for (name,) in rows]
 
 
 _USER_MONTHS = (
@@ -120,7 +118,7 @@ def user_ceilings(tx: Tx, tenant: Tenant, wanted: Filter, depth: int) -> tuple[C
     """The most that the filter can match for each of the `depth` end users who lead a month that
     it touches, and the most for any other."""
     span = {"since": month_of(wanted.since), "until": wanted.until}
-    rows = tx.plain.tuples(_LEADING_USERS, span | {"tenant": tenant.key, "depth": depth}, hot=True)
+    rows = tx.plain.tuples(_LEADING_USERS, span | {"tenant": tenant.key, "depth": depth})
     bounds: dict[object, list[float]] = defaultdict(list)
     for month, _, _, at_most in rows:
         if month:
@@ -215,8 +213,6 @@ def _read(tx: Tx, tenant: Tenant, wanted: Filter, term: _Term, by: By, daily: bo
             "until": term.until,
             "items": list(wanted.items or ()),
         },
-        # Each set of flags is a statement of its own, too many to keep the plans of all.
-        hot=not flags,
     )
     the_key = next(iter(term.keys.values()))
     return [
