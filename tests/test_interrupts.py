@@ -1,4 +1,4 @@
-"""Ctrl+C, as a terminal sends it: to every process of the group."""
+"""Starts that are cut short: by a check, or by Ctrl+C, which a terminal sends to every process."""
 
 import os
 import signal
@@ -7,7 +7,7 @@ import subprocess
 import psutil
 import pytest
 
-from tests.harness import TURNLEDGER, clean_environment, eventually
+from tests.harness import TURNLEDGER, clean_environment, eventually, run_cli
 
 
 def has_children(process, count):
@@ -44,3 +44,15 @@ def test_the_first_start_ends_quietly_and_the_next_one_works(moment, tmp_path):
     assert any("(sandbox) is at" in line for line in second.stdout)
     assert ("Traceback" in interrupt(second), second.returncode) == (False, 0)
     assert not list(home.rglob("postmaster.pid"))
+
+
+def test_a_start_that_is_refused_ends_quietly_with_its_web_processes(new_site):
+    site = new_site()
+    wrong = site.environment | {"TURNLEDGER_INGEST_URL": site.owner_url}
+
+    # This returns only when no child is left to hold the output open.
+    ran = run_cli(wrong, "serve", "--port", "0", "--workers", "2")
+
+    assert (ran.returncode, ran.stdout) == (1, "")
+    [said] = ran.stderr.splitlines()
+    assert "TURNLEDGER_INGEST_URL must connect as" in said

@@ -6,10 +6,12 @@ from collections import Counter
 import pytest
 
 from engine.core.periods import DAY, month_of, previous_month, utcnow
+from engine.payments import settlement
 from engine.reporting import business, summary
 from engine.reporting.filters import Filter
 from engine.reporting.revenue import RevenueReader
 from tests.harness import turn, usd
+from tests.payments.helpers import refund
 
 SPREADS = {
     "skewed": lambda chance: f"{0.01 + chance.random() ** 30 * 50:.2f}",
@@ -91,3 +93,17 @@ def test_every_page_of_tenants_by_spend_is_that_of_a_full_sort(new_site):
         largest = [each.this_month for each in accounts.largest(4)]
         assert largest == sorted(spent.values(), reverse=True)[:4]
         assert reader.spending(previous_month(month), 3) == {}
+
+
+def test_a_wallet_that_a_refund_left_below_zero_is_a_debt(site):
+    short, even = site.tenant(), site.tenant()
+    for tenant, cents in [(short, 900), (even, 700)]:
+        topup = site.top_up(tenant, "10")
+        site.billing.debit([turn(tenant, "3")])
+        refund(site, topup, cents)
+        settlement.settle(site.stripe_account, topup.id)
+
+    with site.staff() as tx:
+        owed = business.debts(tx)
+
+    assert (owed[short.key], even.key in owed) == (usd("2"), False)
