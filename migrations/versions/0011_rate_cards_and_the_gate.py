@@ -139,49 +139,50 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, public, pg_temp 
 DECLARE
     fresh record;
     tagged record;
-    card_names text[];
-    cards jsonb;
+    cards record;
+    owing boolean;
     claims jsonb;
 BEGIN
-    -- On Citus no statement here may name both a tenant's table and one of the price book's.
-    SELECT array_agg(DISTINCT rate_card) INTO card_names
-    FROM (SELECT rate_card FROM wallets WHERE tenant = ANY (tenant_keys)
-          ORDER BY tenant FOR NO KEY UPDATE) locked;
-    SELECT jsonb_object_agg(name, jsonb_build_object('id', id, 'markup', markup, 'minimum', minimum,
-                                                     'plain', models = '{}' AND meters = '{}'))
-    INTO cards
-    FROM unnest(card_names) named, LATERAL (
-        SELECT * FROM rate_cards WHERE name = named COLLATE "C" ORDER BY id DESC LIMIT 1) latest;
-
-    -- A postpaid row has no seq, since it gets no entry.
+    -- There is no lock to take: a row that is not posted yet is this transaction's own, and
+    -- insert_usage has locked its wallet. A postpaid row has no seq, since it gets no entry.
     SELECT array_agg(w.tenant) AS tenants, array_agg(u.id) AS ids, array_agg(u.charge) AS charges,
            array_agg(CASE WHEN NOT w.postpaid THEN w.last_seq + u.n END) AS seqs,
            array_agg(w.balance - u.so_far) AS balances,
            array_agg(greatest(w.posted_at, statement_timestamp())) AS times,
-           bool_or(w.postpaid) AS any_postpaid, bool_or(u.has_tags) AS any_tagged, count(*) AS count,
-           bool_or(w.owing) AS any_owing,
-           bool_or((w.plain AND u.reported_at IS NULL AND coalesce(u.markup, w.markup) = w.markup
-                    AND coalesce(u.minimum, w.minimum) = w.minimum) IS NOT TRUE) AS any_special
+           array_agg(w.rate_card) AS cards, array_agg(u.markup) AS markups,
+           array_agg(u.minimum) AS minimums,
+           bool_or(w.postpaid) AS any_postpaid, bool_or(u.has_tags) AS any_tagged,
+           bool_or(u.was_unpaid) AS any_unpaid, count(*) AS count
     INTO fresh
-    FROM (SELECT *, (cards -> rate_card -> 'markup')::numeric AS markup,
-                 (cards -> rate_card -> 'minimum')::bigint AS minimum,
-                 (cards -> rate_card -> 'plain')::boolean AS plain,
-                 EXISTS (SELECT FROM unpaid_turns WHERE tenant = coalesce(route, w.tenant)) AS owing
-          FROM wallets w WHERE tenant = ANY (tenant_keys) OFFSET 0) w, LATERAL (
-        SELECT id, charge, markup, minimum, reported_at, tags IS NOT NULL AS has_tags,
+    FROM wallets w, LATERAL (
+        SELECT id, charge, markup, minimum, tags IS NOT NULL AS has_tags,
+               reported_at IS NOT NULL AS was_unpaid,
                row_number() OVER in_order AS n, sum(charge) OVER in_order AS so_far
         FROM usage_events WHERE tenant = coalesce(route, w.tenant) AND id > w.last_id
-        WINDOW in_order AS (ORDER BY id ROWS UNBOUNDED PRECEDING)) u;
+        WINDOW in_order AS (ORDER BY id ROWS UNBOUNDED PRECEDING)) u
+    WHERE w.tenant = ANY (tenant_keys);
 
     IF fresh.count <> expected THEN
         RAISE EXCEPTION '% usage rows were accepted, but % would be posted', expected, fresh.count;
     END IF;
 
-    -- Most rows have just their card's own markup, which is checked above. For the rest: a row is
-    -- on the card in force or, if it was left unpaid, on the card and at the charge of that time.
-    IF fresh.any_special OR fresh.any_owing THEN
+    -- Most rows have just their card's own markup. This is a statement of its own because on Citus
+    -- none may name both a tenant's table and one of the price book's.
+    SELECT jsonb_object_agg(u.card, c.id) AS ids,
+           bool_or((c.models = '{}' AND c.meters = '{}' AND coalesce(u.markup, c.markup) = c.markup
+                    AND coalesce(u.minimum, c.minimum) = c.minimum) IS NOT TRUE) AS any_special
+    INTO cards
+    FROM (SELECT DISTINCT unnest(fresh.cards), unnest(fresh.markups), unnest(fresh.minimums))
+        AS u (card, markup, minimum)
+    LEFT JOIN LATERAL (
+        SELECT * FROM rate_cards WHERE name = u.card COLLATE "C" ORDER BY id DESC LIMIT 1) c ON true;
+    owing := EXISTS (SELECT FROM unpaid_turns WHERE tenant = ANY (fresh.tenants));
+
+    -- For the rest: a row is on the card in force or, if it was left unpaid, on the card and at the
+    -- charge of that time.
+    IF cards.any_special OR fresh.any_unpaid OR owing THEN
         SELECT jsonb_agg(claim) INTO claims FROM (
-            SELECT DISTINCT coalesce(t.card_id, (cards -> w.rate_card -> 'id')::int) AS card_id,
+            SELECT DISTINCT coalesce(t.card_id, (cards.ids ->> w.rate_card)::int) AS card_id,
                    u.markup, u.minimum, u.rate_id, u.price_id, u.unit_price,
                    CASE WHEN u.meter_id IS NOT NULL THEN u.item END AS meter,
                    u.reported_at IS NOT DISTINCT FROM t.reported_at
@@ -211,7 +212,7 @@ BEGIN
     END IF;
 
     -- This is the only way in which a debt goes.
-    IF fresh.any_owing THEN
+    IF owing THEN
         DELETE FROM unpaid_turns t USING usage_events u
         WHERE t.tenant = ANY (tenant_keys) AND u.tenant = coalesce(route, t.tenant)
           AND u.event_id = t.event_id;
