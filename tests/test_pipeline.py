@@ -4,8 +4,11 @@ from datetime import UTC, datetime
 
 import psycopg
 import pytest
+from sqlalchemy import select
 
 from engine.core.pipeline import Pipeline
+from engine.errors import Unavailable
+from tests.harness import eventually
 
 
 @pytest.fixture(params=[True, False], ids=["prepared", "behind a pooler"])
@@ -54,3 +57,13 @@ def test_the_server_watches_for_a_host_that_vanishes(site):
         assert tx.plain.column(asked) == [
             f"tcp_keepalives_{n}" for n in ("count", "idle", "interval")
         ]
+
+
+@pytest.mark.parametrize("statement", [None, "plain", "session"], ids=str)
+def test_a_transaction_that_the_server_ends_for_pausing_is_an_outage(site, statement):
+    with pytest.raises(Unavailable), site.staff() as tx:
+        backend = tx.plain.value("SELECT pg_backend_pid()")
+        tx.plain.run("SET LOCAL idle_in_transaction_session_timeout = 1")
+        eventually(lambda: not site.sql("SELECT FROM pg_stat_activity WHERE pid = %s", [backend]))
+        if statement:
+            tx.plain.run("SELECT 1") if statement == "plain" else tx.execute(select(1))

@@ -217,8 +217,10 @@ class Database:
                 del self._in_use[plain]
                 tx.close()
                 connection.close()
-        except (psycopg.OperationalError, exc.OperationalError, exc.TimeoutError) as error:
-            if getattr(getattr(error, "orig", error), "sqlstate", None) in _STORAGE_ERRORS:
+        except (psycopg.Error, exc.DBAPIError, exc.TimeoutError) as error:
+            if not _is_outage(cause := getattr(error, "orig", error)):
+                raise
+            if getattr(cause, "sqlstate", None) in _STORAGE_ERRORS:
                 self._storage_failed_at = time.monotonic()
             raise unavailable(error) from error
 
@@ -275,6 +277,13 @@ def _set_all(settings: tuple[tuple[str, str], ...]) -> str:
     """One statement that returns no row, since `set_config` is never null."""
     calls = (f"set_config('{name}', '{value}', true)" for name, value in settings)
     return f"SELECT WHERE {' || '.join(calls)} IS NULL"
+
+
+def _is_outage(error: object) -> bool:
+    """Whether the statement was not to blame. PostgreSQL also ends a connection whose process was
+    paused in a transaction, with an error that the driver calls internal."""
+    ended = isinstance(error, psycopg.Error) and error.diag.severity_nonlocalized == "FATAL"
+    return ended or isinstance(error, psycopg.OperationalError | exc.TimeoutError)
 
 
 def unavailable(error: Exception) -> Unavailable:
