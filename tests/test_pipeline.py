@@ -59,11 +59,21 @@ def test_the_server_watches_for_a_host_that_vanishes(site):
         ]
 
 
-@pytest.mark.parametrize("statement", [None, "plain", "session"], ids=str)
-def test_a_transaction_that_the_server_ends_for_pausing_is_an_outage(site, statement):
-    with pytest.raises(Unavailable), site.staff() as tx:
-        backend = tx.plain.value("SELECT pg_backend_pid()")
-        tx.plain.run("SET LOCAL idle_in_transaction_session_timeout = 1")
-        eventually(lambda: not site.sql("SELECT FROM pg_stat_activity WHERE pid = %s", [backend]))
-        if statement:
-            tx.plain.run("SELECT 1") if statement == "plain" else tx.execute(select(1))
+@pytest.mark.parametrize(
+    "go_on",
+    [lambda tx: None, lambda tx: tx.plain.run("SELECT 1"), lambda tx: tx.execute(select(1))],
+    ids=["commit", "plain", "session"],
+)
+def test_a_transaction_that_the_server_ends_for_pausing_is_an_outage(site, go_on):
+    def pause():
+        with site.staff() as tx:
+            alive = (
+                "SELECT FROM pg_stat_activity WHERE pid = %s",
+                [tx.plain.connection.info.backend_pid],
+            )
+            tx.plain.run("SET LOCAL idle_in_transaction_session_timeout = 1")
+            eventually(lambda: not site.sql(*alive))
+            go_on(tx)
+
+    with pytest.raises(Unavailable):
+        pause()
