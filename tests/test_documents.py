@@ -8,6 +8,8 @@ from pypdf import PdfReader
 
 from engine.core.periods import DAY, month_of, previous_month, utcnow
 from engine.invoicing import closing, collection
+from portal.accounts.branding import Brand
+from portal.web.customer.pdf import Paper
 from tests.harness import event, turn
 from tests.pages import link
 
@@ -49,6 +51,7 @@ def test_an_invoices_pdf_has_its_issuer_customer_units_and_prices(site):
     [
         "Čapek Ωμέγα Жук",
         "株式会社ルーメン 北京 한국",
+        "Acme {nb} **Ltd**",
         "شركة النور",
         "חברת אור",
         "भारत வணிகம் বাংলা ไทย",
@@ -63,3 +66,18 @@ def test_a_pdf_has_every_letter_of_a_name_in_any_common_script(site, name):
 
     # Shaping reorders letters, so only their presence can be compared.
     assert set(name) <= set(unicodedata.normalize("NFKC", text))
+
+
+def test_a_long_table_keeps_every_word_on_the_paper_and_its_headings_on_each_page(site):
+    rows = [(f"row{n} " + "word " * n, f"{n}.00") for n in range(60)]
+    paper = Paper("Long", Brand(), site.runtime.deployment, [])
+
+    paper.table([("Model", 1, "LEFT"), ("Amount", 2, "RIGHT")], rows, [("Total", "9.99")])
+
+    pages = [page.extract_text().split() for page in PdfReader(io.BytesIO(paper.output())).pages]
+    assert len(pages) > 2
+    assert all(words[:2] == ["Model", "Amount"] for words in pages[1:])
+    # No row is split between two pages.
+    assert all(words[-1].endswith((".00", ".99")) for words in pages)
+    body = [word for words in pages for word in words[words.index("Amount") + 1 :]]
+    assert body == [*" ".join(cell for row in rows for cell in row).split(), "Total", "9.99"]

@@ -4,17 +4,22 @@ import io
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import cast
 
 import font_roboto
 import fontpkg
 import noto_cjk_sans_jp_regular
-from fpdf import FPDF, FontFace
+from fpdf import FPDF
 from PIL import Image
 
 from engine.core.deployment import Deployment
 from portal.accounts.branding import Brand, readable
 
 INK, MUTED, RULE = "#14171f", "#5a6272", "#dfe2e8"
+_ROW_LINE, _ROW_PADDING = 4.5, 2
+
+# Its text, width and alignment.
+type _Cell = tuple[str, float, str]
 
 # Roboto has Latin, Greek and Cyrillic. Another font is read only if the text has its script.
 _CJK = "Noto Sans CJK"
@@ -41,6 +46,8 @@ class Paper:
     ) -> None:
         self.pdf = pdf = FPDF()
         self._font = self._fonts_for("".join([brand.name, *names]))
+        # fpdf2 would put the number of pages in place of "{nb}" in anyone's name.
+        pdf.alias_nb_pages(None)  # type: ignore[arg-type]
         pdf.set_title(title)
         pdf.set_author(brand.name)
         pdf.set_margins(22, 22)
@@ -76,7 +83,7 @@ class Paper:
     ) -> None:
         self.pdf.set_font(self._font, "B" if bold else "", size)
         self.pdf.set_text_color(colour)
-        self.pdf.multi_cell(0, size * 0.5, text, align="L", new_x="LMARGIN", new_y="NEXT")
+        self._put(text, self.pdf.w - self.pdf.r_margin - self.pdf.x, size * 0.5, "LEFT")
         self.pdf.ln(gap)
 
     def facts(self, pairs: Iterable[tuple[str, str]]) -> None:
@@ -95,24 +102,54 @@ class Paper:
     ) -> None:
         """A column is its heading, its share of the width and its alignment. The last of the
         `sums` is bold. The headings repeat on each page."""
-        headings, widths, aligned = zip(*columns, strict=True)
-        self.pdf.set_font(self._font, "", 9)
-        self.pdf.set_text_color(INK)
-        with self.pdf.table(
-            col_widths=widths,
-            text_align=aligned,
-            borders_layout="HORIZONTAL_LINES",
-            headings_style=FontFace(color=MUTED),
-            line_height=4.5,
-            padding=(2, 1),
-        ) as table:
-            for cells in (headings, *rows):
-                table.row(cells)
-            for number, (label, amount) in enumerate(sums, 1):
-                row = table.row(style=FontFace(emphasis="B" if number == len(sums) else None))
-                row.cell(label, colspan=len(columns) - 1)
-                row.cell(amount, align="R")
+        headings, shares, aligned = zip(*columns, strict=True)
+        widths = [self.pdf.epw * share / sum(shares) for share in shares]
+        head = list(zip(headings, widths, aligned, strict=True))
+        self._row(head, None)
+        for texts in rows:
+            self._row(list(zip(texts, widths, aligned, strict=True)), head)
+        for number, (label, amount) in enumerate(sums, 1):
+            cells = [(label, sum(widths[:-1]), "LEFT"), (amount, widths[-1], "RIGHT")]
+            self._row(cells, head, bold=number == len(sums))
         self.pdf.ln(8)
+
+    def _row(self, cells: list[_Cell], head: list[_Cell] | None, *, bold: bool = False) -> None:
+        """A row under `head` or, without one, the head itself. fpdf2's own tables lay out each
+        cell twice, a letter at a time, which took most of a statement's time."""
+        pdf = self.pdf
+        pdf.set_font(self._font, "B" if bold else "", 9)
+        lines = [self._lines(text, width) for text, width, _ in cells]
+        height = max(lines) * _ROW_LINE + 2 * _ROW_PADDING
+        # A head is never left alone at the foot of a page.
+        if pdf.will_page_break(height if head else 2 * height):
+            pdf.add_page()
+            if head:
+                self._row(head, None)
+                pdf.set_font(self._font, "B" if bold else "", 9)
+        left, top = pdf.l_margin, pdf.y
+        if head:
+            pdf.line(left, top, left + pdf.epw, top)
+        pdf.set_text_color(INK if head else MUTED)
+        for (text, width, align), count in zip(cells, lines, strict=True):
+            pdf.set_xy(left, top + (height - count * _ROW_LINE) / 2)
+            self._put(text, width, _ROW_LINE, align)
+            left += width
+        pdf.set_y(top + height)
+
+    def _fits(self, text: str, width: float) -> bool:
+        """Whether it is one line, which takes a fraction of the time to set."""
+        room = width - 2 * self.pdf.c_margin
+        return "\n" not in text and self.pdf.get_string_width(text) <= room
+
+    def _lines(self, text: str, width: float) -> int:
+        if self._fits(text, width):
+            return 1
+        lines = self.pdf.multi_cell(width, _ROW_LINE, text, dry_run=True, output="LINES")
+        return len(cast(list[str], lines))
+
+    def _put(self, text: str, width: float, line: float, align: str) -> None:
+        put = self.pdf.cell if self._fits(text, width) else self.pdf.multi_cell
+        put(width, line, text, align=align, new_x="LMARGIN", new_y="NEXT")
 
     def output(self) -> bytes:
         return bytes(self.pdf.output())
