@@ -90,9 +90,23 @@ def test_every_page_of_tenants_by_spend_is_that_of_a_full_sort(new_site):
             assert (
                 reader.by_tenant(month, offset, 3) == reader.by_tenant(month)[offset : offset + 3]
             )
+        assert [each.tenant.id for each in accounts.listed("last_month", True, 2, 9)] == by_id[2:11]
         largest = [each.this_month for each in accounts.largest(4)]
         assert largest == sorted(spent.values(), reverse=True)[:4]
         assert reader.spending(previous_month(month), 3) == {}
+
+
+def test_every_page_of_tenants_by_balance_is_that_of_a_full_sort(new_site):
+    site = new_site().serve("--no-worker")
+    held = {site.tenant(paid).id: usd(paid or "0") for paid in ("2", None, "1", "2", None, None)}
+    with site.staff() as tx:
+        accounts = business.Accounts(tx, RevenueReader(tx), month_of(utcnow().date()))
+        by_id = [each.tenant.id for each in accounts.listed("id", False, 0, 9)]
+        for offset in range(7):
+            for sign in (1, -1):
+                page = accounts.listed("balance", sign < 0, offset, 2)
+                expected = sorted(by_id, key=lambda name: sign * held[name])[offset : offset + 2]
+                assert [each.tenant.id for each in page] == expected
 
 
 def test_a_wallet_that_a_refund_left_below_zero_is_a_debt(site):

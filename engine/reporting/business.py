@@ -1,12 +1,12 @@
 """The operator's list of tenants, with what each spends and owes."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
 from heapq import nsmallest
 
-from sqlalchemy import JSON, func, select
+from sqlalchemy import func, select
 
 from engine.core.database import Tx
 from engine.core.models.guard import UnpaidTurn
@@ -20,6 +20,7 @@ from engine.reporting.revenue import RevenueReader
 from engine.tenants import wallets
 
 ORDERS = ("id", "this_month", "last_month", "balance", "owed")
+_BY_ID = select(Tenant.key).order_by(Tenant.id)
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,20 +48,23 @@ def with_billing(tx: Tx, tenants: Sequence[Tenant]) -> list[tuple[Tenant, Wallet
     return [(tenant, *found[tenant.key]) for tenant in tenants]
 
 
+_DEBTS = [
+    # Stripe's figure has tax and credit notes in it, but is known only once it has the invoice.
+    select(Collection.tenant_key, func.coalesce(Collection.remaining, Invoice.amount_due))
+    .join_from(Collection, Invoice)
+    .where(Collection.status.not_in(("paid", "void"))),
+    select(UnpaidTurn.tenant_key, func.sum(UnpaidTurn.charge)).group_by(UnpaidTurn.tenant_key),
+]
+# Usage never overdraws, so only a wallet with a refund or a dispute can be below zero.
+_REVERSED = select(Topup.tenant_key).where((Topup.refunded > 0) | (Topup.disputed > 0))
+_OVERDRAWN = select(Wallet.tenant_key, -Wallet.balance).where(Wallet.balance < 0)
+
+
 def debts(tx: Tx) -> Counter[int]:
     """What each tenant owes now."""
-    # Stripe's figure has tax and credit notes in it, but is known only once it has the invoice.
-    left = func.coalesce(Collection.remaining, Invoice.amount_due)
-    invoiced = select(Collection.tenant_key, left).join_from(Collection, Invoice)
-    # Usage never overdraws, so only a wallet with a refund or a dispute can be below zero.
-    undone = select(Topup.tenant_key).where((Topup.refunded > 0) | (Topup.disputed > 0))
-    overdrawn = among(Wallet.tenant_key, set(tx.scalars(undone))), Wallet.balance < 0
+    overdrawn = _OVERDRAWN.where(among(Wallet.tenant_key, set(tx.scalars(_REVERSED))))
     owed: Counter[int] = Counter()
-    for query in (
-        invoiced.where(Collection.status.not_in(("paid", "void"))),
-        select(UnpaidTurn.tenant_key, func.sum(UnpaidTurn.charge)).group_by(UnpaidTurn.tenant_key),
-        select(Wallet.tenant_key, -Wallet.balance).where(*overdrawn),
-    ):
+    for query in (*_DEBTS, overdrawn):
         for key, amount in tx.execute(query):
             owed[key] += amount
     return owed
@@ -75,21 +79,16 @@ class Accounts:
         self.debts = debts(tx)
 
     def listed(self, order: str, descending: bool, offset: int, limit: int) -> list[Account]:
-        by_id = select(Tenant.key).order_by(Tenant.id.desc() if descending else Tenant.id)
         if order == "id":
+            by_id = select(Tenant.key).order_by(Tenant.id.desc()) if descending else _BY_ID
             return self.of(self._tx.scalars(by_id.offset(offset).limit(limit)).all())
         wanted, sign = offset + limit, -1 if descending else 1
-        figures = self._figures(order, wanted if descending else None)
-        tenants = select(Tenant.key).order_by(Tenant.id)
-        # Where enough tenants come before those with nothing, no other need be read.
-        ahead = sorted(sign * figure for figure in figures.values() if sign * figure < 0)
-        if len(ahead) >= wanted:
-            first = (key for key, figure in figures.items() if sign * figure <= ahead[wanted - 1])
-            tenants = tenants.where(among(Tenant.key, first))
-        # As one array, since ten thousand rows take longer to load than to find.
-        as_one = func.to_json(func.array(tenants.scalar_subquery()), type_=JSON)
-        keys = self._tx.scalars(select(as_one)).one()
-        return self.of(nsmallest(wanted, keys, lambda key: sign * figures.get(key, 0))[offset:])
+        figures = self._contenders(order, wanted, sign)
+        # Only those that are no further back than the last one wanted need their ids compared.
+        last = max(nsmallest(wanted, (sign * figure for figure in figures.values())), default=0)
+        first = (key for key, figure in figures.items() if sign * figure <= last)
+        keys = self._tx.scalars(_BY_ID.where(among(Tenant.key, first))).all()
+        return self.of(sorted(keys, key=lambda key: sign * figures[key])[offset:wanted])
 
     def largest(self, limit: int) -> list[Account]:
         """By their spend in this month or the last, whichever is more."""
@@ -97,22 +96,29 @@ class Accounts:
         for month in self._months.values():
             most |= Counter(self._revenue.spending(month, limit))
         keys = sorted(most, key=lambda key: (-most[key], key))[:limit]
-        keys += self._tx.scalars(select(Tenant.key).order_by(Tenant.id).limit(limit))
+        keys += self._tx.scalars(_BY_ID.limit(limit))
         return self.of(list(dict.fromkeys(keys))[:limit])
 
-    def _figures(self, order: str, largest: int | None) -> Mapping[int, Nanos]:
-        if order == "balance":
+    def _contenders(self, order: str, wanted: int, sign: int) -> dict[int, Nanos]:
+        """The figure of every tenant that may be among the first `wanted`."""
+        if month := self._months.get(order):
+            figures = self._revenue.spending(month, wanted, least=sign > 0)
+        elif order == "balance":
             held = select(Wallet.tenant_key, Wallet.balance).where(Wallet.balance != 0)
-            return dict(self._tx.execute(held).all())
-        return (
-            self.debts if order == "owed" else self._revenue.spending(self._months[order], largest)
-        )
+            figures = dict(self._tx.execute(held).all())
+        else:
+            figures = dict(self.debts)
+        if sum(sign * figure < 0 for figure in figures.values()) >= wanted:
+            return figures
+        if month:
+            return dict.fromkeys(self._revenue.idle(month, wanted), 0) | figures
+        return dict.fromkeys(self._tx.scalars(_BY_ID.limit(wanted + len(figures))), 0) | figures
 
     def of(self, keys: Sequence[int]) -> list[Account]:
         """In the order given."""
         tx = self._tx
         both = select(Tenant, Wallet, wallets.UNBILLED).where(
-            Wallet.tenant_key == Tenant.key, Tenant.key.in_(keys)
+            Wallet.tenant_key == Tenant.key, among(Tenant.key, keys)
         )
         revenue = RevenueReader(tx, keys)
         this, last = (revenue.charges(month, keys) for month in self._months.values())

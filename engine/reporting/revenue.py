@@ -7,7 +7,6 @@ from datetime import date
 from functools import cached_property
 from typing import Any
 
-import msgspec
 from sqlalchemy import ColumnElement, Date, cast, func, select
 
 from engine.core.database import Tx
@@ -23,6 +22,7 @@ from engine.pricing.book import Edition
 from engine.reporting import model_names, rollups
 
 _FIGURES = "sum(count), sum(estimates), sum(charge), sum(cost), sum(metered)"
+_TENANTS_IN_MONTH = "revenue_rollups WHERE grouping = 'tenant' AND month = %(month)s"
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,22 +83,34 @@ class RevenueReader:
         ids = dict(self._tx.execute(named).all())
         return [Revenue(ids[int(key)], *figures) for key, *figures in rows]
 
-    def spending(self, month: date, largest: int | None = None) -> dict[int, Nanos]:
-        """What each tenant spent in a month. It may leave out those that are not among the
-        `largest`, or tied with one of them."""
+    def spending(self, month: date, count: int, *, least: bool = False) -> dict[int, Nanos]:
+        """What the `count` tenants that spent most, or `least`, spent in a month. It has all that
+        are tied with one of them, and may have others. Those with no usage are left to `idle`."""
         corrected = select(CorrectionSum.tenant_key).where(CorrectionSum.month == month).distinct()
-        changed = {int(key) for by, of, key in self._unrolled if (by, of) == ("tenant", month)}
-        changed.update(self._tx.scalars(corrected))
+        changed = {*self._tx.scalars(corrected), *self._not_rolled_up(month)}
         # Each tenant whose figure has changed since it was rolled up may make room for another.
-        first = f"ORDER BY charge DESC FETCH FIRST {rollups.few('count')} ROWS WITH TIES"
-        rolled = self._tx.plain.value(
-            f"""SELECT json_object_agg(key, charge)::text FROM (
-                    SELECT key, charge FROM revenue_rollups
-                    WHERE grouping = 'tenant' AND month = %(month)s {first if largest else ""}) r""",
-            {"month": month, "count": (largest or 0) + len(changed)},
+        rolled = self._tx.plain.tuples(
+            f"""SELECT key::int, charge FROM {_TENANTS_IN_MONTH}
+                ORDER BY charge {"ASC" if least else "DESC"}
+                FETCH FIRST {rollups.few("count")} ROWS WITH TIES""",
+            {"month": month, "count": count + len(changed)},
         )
-        spent = msgspec.json.decode(rolled or "{}", type=dict[int, Nanos])
-        return spent | self.charges(month, list(changed))
+        return dict(rolled) | self.charges(month, list(changed))
+
+    def idle(self, month: date, count: int) -> list[int]:
+        """The first tenants, by id, that have no usage in a month."""
+        # EXCEPT reads each side once. A join would seek through all the month's rows for each
+        # tenant, since row security keeps the cast out of an index.
+        return self._tx.plain.column(
+            f"""SELECT tenant FROM tenants WHERE tenant = ANY (ARRAY(
+                    SELECT tenant FROM tenants EXCEPT SELECT key::int FROM {_TENANTS_IN_MONTH}
+                    EXCEPT SELECT unnest(%(active)s::int[])))
+                ORDER BY id LIMIT %(count)s""",
+            {"month": month, "active": as_array(self._not_rolled_up(month)), "count": count},
+        )
+
+    def _not_rolled_up(self, month: date) -> list[int]:
+        return [int(key) for by, of, key in self._unrolled if (by, of) == ("tenant", month)]
 
     def charges(self, month: date, tenant_keys: Sequence[int]) -> dict[int, Nanos]:
         """What these tenants spent in a month."""
