@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any, get_args
 
 from flask import Blueprint, Response, g, render_template
@@ -91,11 +92,8 @@ def usage_list(access: Access) -> tuple[str, int]:
     with access.read() as tx:
         names = usage_filters.names_of(tx, access)
         wallet = wallets.standing(tx, access.key, utcnow())
-        unpaid = numbered(
-            lambda offset, limit: unsettled.unpaid_turns(tx, access.key, None, offset, limit),
-            _GROUPS_A_PAGE,
-            "unpaid_page",
-        )
+        turns = partial(unsettled.unpaid_turns, tx, access.key, None)
+        unpaid = numbered(turns, _GROUPS_A_PAGE, "unpaid_page") if wallet.unpaid else None
         try:
             found = _explore(tx, access, names)
         except Invalid as error:
