@@ -92,19 +92,22 @@ GATE = """
 CREATE FUNCTION insert_usage(route int, tenant_keys int[], new_rows json) RETURNS text
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, public, pg_temp AS $$
 DECLARE
-    last_ids jsonb;
+    keys int[];
+    last_ids bigint[];
     stamped usage_events;
     inserted record;
 BEGIN
-    SELECT jsonb_object_agg(tenant, last_id) INTO last_ids
+    SELECT array_agg(tenant), array_agg(last_id) INTO keys, last_ids
     FROM (SELECT tenant, last_id FROM wallets WHERE tenant = ANY (tenant_keys)
           ORDER BY tenant FOR NO KEY UPDATE) locked;
     stamped.recorded_at := clock_timestamp();
+    -- width_bucket is a binary search: it gives the place of a tenant among the sorted keys.
     WITH fresh AS (
         INSERT INTO usage_events SELECT * FROM json_populate_recordset(stamped, new_rows)
         ON CONFLICT (tenant, event_id) DO NOTHING RETURNING tenant, id, recorded_at)
     SELECT coalesce(array_to_json(array_agg(ARRAY[tenant, id]))::text, '[]') AS numbers,
-           bool_or((id - (last_ids -> tenant::text)::bigint BETWEEN 1 AND 10000
+           bool_or((tenant = keys[width_bucket(tenant, keys)]
+                    AND id - last_ids[width_bucket(tenant, keys)] BETWEEN 1 AND 10000
                     AND recorded_at = stamped.recorded_at) IS NOT TRUE) AS out_of_turn
     INTO inserted FROM fresh;
     IF inserted.out_of_turn THEN
