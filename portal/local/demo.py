@@ -9,14 +9,12 @@ import random
 import secrets
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 from itertools import pairwise
 from typing import Any
-from zoneinfo import ZoneInfo
 
 import httpx2
 
@@ -42,14 +40,19 @@ from portal.local.cluster import Cluster
 from portal.runtime import Runtime
 
 _DAYS = 92
-# Each tenant's name, time zone and turns a day
-_TENANTS = {
-    "acme": ("Acme Support", "America/New_York", 110),
-    "lumen": ("Lumen Tutors", "Asia/Tokyo", 14),
-    "northwind": ("Northwind Legal", "Europe/Paris", 30),
-}
-# The prepaid tenants' top-ups, by how many days ago they were
-_TOP_UPS = {"acme": {_DAYS: 100, 55: 100, 31: 100, 9: 100}, "lumen": {_DAYS: 25, 26: 10}}
+# id, name, time zone, postpaid, turns a day, and top-ups by how many days ago they were
+_TENANTS: list[tuple[str, str, str, bool, int, dict[int, int]]] = [
+    (
+        "acme",
+        "Acme Support",
+        "America/New_York",
+        False,
+        110,
+        {_DAYS: 100, 55: 100, 31: 100, 9: 100},
+    ),
+    ("lumen", "Lumen Tutors", "Asia/Tokyo", False, 14, {_DAYS: 25, 26: 10}),
+    ("northwind", "Northwind Legal", "Europe/Paris", True, 30, {}),
+]
 _REFUNDED_TOP_UP = 2
 _LOGINS = [
     ("owner@example.com", "owner", ("acme", "northwind")),
@@ -68,11 +71,6 @@ _MODELS = [
     ("openai", "text-embedding-3-small", 3, 3000, 0),
 ]
 _TAGS = ("chat", "search", "summary", "triage")
-_COMMAND_ON_CUE = """
-import sys, portal.actions.owner_credit, portal.cli
-if sys.stdin.read():
-    portal.cli.main()
-"""
 
 
 def prepare(runtime: Runtime) -> str:
@@ -107,21 +105,37 @@ Press Ctrl+C to stop."""  # noqa: E501
 
 
 def _fill(runtime: Runtime, password: str) -> str:
-    now, owner_url = utcnow(), Cluster(runtime.settings.home).url("owner")
-    with ThreadPoolExecutor(1) as beside, _correction(runtime, "acme", now) as correct:
-        hashing = beside.submit(users.hash_password, password)
-        with demo_clock.running(owner_url) as set_clock:
-            made = _make_tenants(runtime, owner_url, set_clock, now)
-            # A postpaid tenant has no ledger entries to date, so it need not wait for the clock.
-            invoiced = beside.submit(_invoice, runtime, made["northwind"], now)
-            for name in _TOP_UPS:
-                _live_through(runtime, made[name], set_clock, now)
-        subscribed = beside.submit(_subscribe, runtime, made["acme"])
-        correct()
-        invoiced.result()
-        subscribed.result()
+    password_hash, now = users.hash_password(password), utcnow()
+    made, owner_url = {}, Cluster(runtime.settings.home).url("owner")
+    with as_owner(owner_url) as tx:
+        terms = pins.present(tx, "enterprise")
+        terms.markup = Decimal("1.10")
+        pins.pin(tx, terms)
+    with demo_clock.running(owner_url) as set_clock:
+        for name, title, zone, postpaid, per_day, topups in _TENANTS:
+            # The worker would close an old postpaid tenant's months before they had their usage.
+            set_clock(now if postpaid else now - (_DAYS + 1) * DAY)
+            with runtime.portal.transaction(staff=True) as tx:
+                made[name], _ = tenants.create(
+                    tx,
+                    name,
+                    title,
+                    postpaid=postpaid,
+                    timezone=zone,
+                    email=f"billing@{name}.example",
+                )
+                if postpaid:
+                    changes.add_meter(tx, "page_scanned", "0.012")
+                    rate_cards.choose(tx, wallets.lock(tx, made[name].key), "enterprise")
+            history = list(_history(made[name], per_day, postpaid, now))
+            _live_through(runtime, made[name], history, topups, set_clock, now)
+    # The correction is a program of its own, and can load while the rest is done.
+    with ThreadPoolExecutor(1) as beside:
+        correcting = beside.submit(_correct, runtime, made["acme"], now)
+        _invoice(runtime, made["northwind"], now)
+        _subscribe(runtime, made["acme"])
+        correcting.result()
 
-    password_hash = hashing.result()
     with runtime.portal.transaction(staff=True) as tx:
         for email, role, memberships in _LOGINS:
             user = users.find(tx, email) or users.create(tx, email, password_hash)
@@ -153,51 +167,31 @@ def _fill(runtime: Runtime, password: str) -> str:
     return secret
 
 
-def _make_tenants(
-    runtime: Runtime, owner_url: str, set_clock: Callable[[datetime], None], now: datetime
-) -> dict[str, Tenant]:
-    with as_owner(owner_url) as tx:
-        terms = pins.present(tx, "enterprise")
-        terms.markup = Decimal("1.10")
-        pins.pin(tx, terms)
-    made = {}
-    for name, (title, zone, _) in _TENANTS.items():
-        postpaid, email = name not in _TOP_UPS, f"billing@{name}.example"
-        # The worker would close an old postpaid tenant's months before they had their usage.
-        set_clock(now if postpaid else now - (_DAYS + 1) * DAY)
-        with runtime.portal.transaction(staff=True) as tx:
-            made[name], _ = tenants.create(
-                tx, name, title, postpaid=postpaid, timezone=zone, email=email
-            )
-            if postpaid:
-                changes.add_meter(tx, "page_scanned", "0.012")
-                rate_cards.choose(tx, wallets.lock(tx, made[name].key), "enterprise")
-    return made
-
-
 def _live_through(
-    runtime: Runtime, tenant: Tenant, set_clock: Callable[[datetime], None], now: datetime
+    runtime: Runtime,
+    tenant: Tenant,
+    history: list[dict[str, Any]],
+    topups: dict[int, int],
+    set_clock: Callable[[datetime], None],
+    now: datetime,
 ) -> None:
     """Each top-up on the morning of its day, and then the usage until the next."""
-    today, history = day_of(now, tenant.zone), list(_history(tenant, now))
-    ages, amounts = zip(*_TOP_UPS[tenant.id].items(), strict=True)
+    today = day_of(now, tenant.zone)
+    ages = list(topups) or [_DAYS]
     mornings = [start_of(today - age * DAY, tenant.zone) + timedelta(hours=5.7) for age in ages]
     for number, (since, until) in enumerate(pairwise([*mornings, now + DAY])):
         set_clock(since)
-        paid = _top_up(runtime, tenant, number, amounts[number])
-        if number == _REFUNDED_TOP_UP and not paid.refunded:
-            set_clock(since + timedelta(minutes=12))
-            amount = 20 * UNIT // runtime.deployment.currency.minor
-            refund = {"payment_intent": paid.payment_intent, "amount": amount}
-            runtime.stripe_account.api.refunds.create(refund)
-            settlement.settle(runtime.stripe_account, paid.id)
-        _debit(runtime, (turn for turn in history if since <= turn["occurred_at"] < until))
-
-
-def _debit(runtime: Runtime, reports: Iterable[dict[str, Any]]) -> None:
-    for outcome in runtime.billing.debit(reports):
-        if isinstance(outcome, Refused):
-            raise RuntimeError(f"sample usage was refused: {outcome.detail}")
+        if topups:
+            paid = _top_up(runtime, tenant, number, topups[ages[number]])
+            if number == _REFUNDED_TOP_UP and not paid.refunded:
+                set_clock(since + timedelta(minutes=12))
+                amount = 20 * UNIT // runtime.deployment.currency.minor
+                refund = {"payment_intent": paid.payment_intent, "amount": amount}
+                runtime.stripe_account.api.refunds.create(refund)
+                settlement.settle(runtime.stripe_account, paid.id)
+        outcomes = runtime.billing.debit(t for t in history if since <= t["occurred_at"] < until)
+        if refused := next((o for o in outcomes if isinstance(o, Refused)), None):
+            raise RuntimeError(f"sample usage was refused: {refused.detail}")
 
 
 def _top_up(runtime: Runtime, tenant: Tenant, number: int, amount: int) -> Topup:
@@ -234,39 +228,30 @@ def _subscribe(runtime: Runtime, tenant: Tenant) -> None:
     plans.credit(account, account.api.subscriptions.list(theirs).data[0].latest_invoice)
 
 
-@contextmanager
-def _correction(runtime: Runtime, tenant_id: str, now: datetime) -> Iterator[Callable[[], None]]:
-    """Yields a function that corrects one day. It runs the command, since a serving process has no
-    code that gives credit. That takes a while to load, so it is started now and waits for a word."""
-    today = day_of(now, ZoneInfo(_TENANTS[tenant_id][1]))
-    day = str(previous_month(month_of(today)) + 16 * DAY)
+def _correct(runtime: Runtime, tenant: Tenant, now: datetime) -> None:
+    """By the command, since a serving process has no code that gives credit."""
+    day = str(previous_month(month_of(day_of(now, tenant.zone))) + 16 * DAY)
     # The demo must never reach the deployment that the visitor's own settings name.
     ours = {name for name in os.environ if name.startswith("TURNLEDGER_")}
     others = {n: v for n, v in os.environ.items() if n not in ours - {"TURNLEDGER_POSTGRES_BIN"}}
-    with subprocess.Popen(
+    subprocess.run(
         [
-            *(sys.executable, "-P", "-c", _COMMAND_ON_CUE),
+            *(sys.executable, "-P", "-c", "from portal.cli import main; main()"),
             *("correct", "--apply", "--name", f"doubled-{day}"),
             *("--reason", "A release counted each token twice."),
-            *("--tenant", tenant_id, "--from", day, "--to", day, "--reduce", "50"),
+            *("--tenant", tenant.id, "--from", day, "--to", day, "--reduce", "50"),
         ],
         env=others | {"TURNLEDGER_HOME": str(runtime.settings.home)},
-        stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
-    ) as command:
-
-        def correct() -> None:
-            command.communicate(b"now")
-            if command.returncode:
-                raise RuntimeError("the sample correction failed")
-
-        yield correct
+        check=True,
+    )
 
 
-def _history(tenant: Tenant, now: datetime) -> Iterator[dict[str, Any]]:
+def _history(
+    tenant: Tenant, per_day: int, metered: bool, now: datetime
+) -> Iterator[dict[str, Any]]:
     """Growing use, in working hours, with quieter weekends."""
-    today, per_day = day_of(now, tenant.zone), _TENANTS[tenant.id][2]
-    metered = tenant.id not in _TOP_UPS
+    today = day_of(now, tenant.zone)
     for age in range(_DAYS, -1, -1):
         day = today - age * DAY
         chance = random.Random(f"{tenant.id} {day}")
@@ -304,8 +289,7 @@ def _turn(chance: random.Random) -> dict[str, Any]:
 
 
 def _invoice(runtime: Runtime, tenant: Tenant, now: datetime) -> None:
-    """Usage and three closed months, with a straggler that misses its own invoice."""
-    _debit(runtime, _history(tenant, now))
+    """Three closed months, with a straggler that misses its own invoice."""
     last = previous_month(month_of(day_of(now, tenant.zone)))
     second = previous_month(last)
 
@@ -317,7 +301,9 @@ def _invoice(runtime: Runtime, tenant: Tenant, now: datetime) -> None:
     close(second)
     straggler = {"tenant": tenant.id, "event_id": "archive-scan-0427", "event_type": "page_scanned"}
     occurred_at = start_of(second + 26 * DAY, tenant.zone) + timedelta(hours=17)
-    _debit(runtime, [straggler | {"units": 340, "occurred_at": occurred_at, "user": "user-1002"}])
+    runtime.billing.debit(
+        [straggler | {"units": 340, "occurred_at": occurred_at, "user": "user-1002"}]
+    )
     close(last)
     invoicing.send_due(runtime.stripe_account)
     with runtime.payments.transaction(read_only=True) as tx:
