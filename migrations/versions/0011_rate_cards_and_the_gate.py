@@ -179,7 +179,8 @@ BEGIN
         AS u (card, markup, minimum)
     LEFT JOIN LATERAL (
         SELECT * FROM rate_cards WHERE name = u.card COLLATE "C" ORDER BY id DESC LIMIT 1) c ON true;
-    owing := EXISTS (SELECT FROM unpaid_turns WHERE tenant = ANY (fresh.tenants));
+    PERFORM FROM unpaid_turns WHERE tenant = ANY (tenant_keys) LIMIT 1;
+    owing := FOUND;
 
     -- For the rest: a row is on the card in force or, if it was left unpaid, on the card and at the
     -- charge of that time.
