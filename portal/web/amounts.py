@@ -32,13 +32,7 @@ class Notation:
         return self._html(nanos, nanos, signed)
 
     def money_text(self, nanos: Nanos) -> str:
-        if nanos < self._cent:
-            return self.exact_text(self._rounded(nanos))
-        # A chart has hundreds of these, so the usual case goes straight to its cents.
-        whole, cents = divmod((nanos + self._cent // 2) // self._cent, UNIT // self._cent)
-        return (
-            f"{self._symbol}{whole:,}.{cents:02}" if self._decimals else f"{self._symbol}{whole:,}"
-        )
+        return self.exact_text(self._rounded(nanos))
 
     def exact_text(self, nanos: Nanos, signed: bool = False) -> str:
         whole, fraction = divmod(abs(nanos), UNIT)
