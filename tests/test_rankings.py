@@ -69,6 +69,15 @@ def test_the_top_end_users_of_thousands_take_few_rollups_to_find(new_site):
     assert read < 300
 
 
+def assert_pages_follow_a_full_sort(accounts, order, figures, size):
+    by_id = [each.tenant.id for each in accounts.listed("id", False, 0, 20)]
+    for offset in range(len(by_id) + 1):
+        for sign in (1, -1):
+            page = accounts.listed(order, sign < 0, offset, size)
+            expected = sorted(by_id, key=lambda name: sign * figures[name])[offset : offset + size]
+            assert [each.tenant.id for each in page] == expected
+
+
 def test_every_page_of_tenants_by_spend_is_that_of_a_full_sort(new_site):
     site, chance, month = new_site(), random.Random(1), month_of(utcnow().date())
     tenants, spent = [site.tenant(postpaid=True) for _ in range(20)], Counter()
@@ -82,11 +91,8 @@ def test_every_page_of_tenants_by_spend_is_that_of_a_full_sort(new_site):
         accounts = business.Accounts(tx, reader, month)
         by_id = [each.tenant.id for each in accounts.listed("id", False, 0, 20)]
 
+        assert_pages_follow_a_full_sort(accounts, "this_month", spent, 3)
         for offset in range(20):
-            for sign in (1, -1):
-                page = accounts.listed("this_month", sign < 0, offset, 3)
-                expected = sorted(by_id, key=lambda name: sign * spent[name])[offset : offset + 3]
-                assert [each.tenant.id for each in page] == expected
             assert (
                 reader.by_tenant(month, offset, 3) == reader.by_tenant(month)[offset : offset + 3]
             )
@@ -101,12 +107,7 @@ def test_every_page_of_tenants_by_balance_is_that_of_a_full_sort(new_site):
     held = {site.tenant(paid).id: usd(paid or "0") for paid in ("2", None, "1", "2", None, None)}
     with site.staff() as tx:
         accounts = business.Accounts(tx, RevenueReader(tx), month_of(utcnow().date()))
-        by_id = [each.tenant.id for each in accounts.listed("id", False, 0, 9)]
-        for offset in range(7):
-            for sign in (1, -1):
-                page = accounts.listed("balance", sign < 0, offset, 2)
-                expected = sorted(by_id, key=lambda name: sign * held[name])[offset : offset + 2]
-                assert [each.tenant.id for each in page] == expected
+        assert_pages_follow_a_full_sort(accounts, "balance", held, 2)
 
 
 def test_a_wallet_that_a_refund_left_below_zero_is_a_debt(site):
