@@ -6,6 +6,7 @@ import psycopg
 import pytest
 from sqlalchemy import select
 
+from engine.admin.owner import as_owner
 from engine.core.pipeline import Pipeline
 from engine.errors import Unavailable
 from tests.harness import eventually
@@ -64,9 +65,10 @@ def test_the_server_watches_for_a_host_that_vanishes(site):
     [lambda tx: None, lambda tx: tx.plain.run("SELECT 1"), lambda tx: tx.execute(select(1))],
     ids=["commit", "plain", "session"],
 )
-def test_a_transaction_that_the_server_ends_for_pausing_is_an_outage(site, go_on):
+@pytest.mark.parametrize("owner", [False, True], ids=["a service", "the owner"])
+def test_a_transaction_that_the_server_ends_for_pausing_is_an_outage(site, owner, go_on):
     def pause():
-        with site.staff() as tx:
+        with as_owner(site.owner_url) if owner else site.staff() as tx:
             alive = (
                 "SELECT FROM pg_stat_activity WHERE pid = %s",
                 [tx.plain.connection.info.backend_pid],

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import psycopg
 from sqlalchemy import NullPool, exc
 
-from engine.core.database import Tx, new_engine, unavailable
+from engine.core.database import Tx, is_outage, new_engine, unavailable
 from engine.errors import Misconfigured, Unavailable
 
 # Changes to the schema hold this alone, and a backup shares it. Debits never ask for it.
@@ -39,12 +39,14 @@ def as_owner(url: str) -> Iterator[Tx]:
                 tx.plain.run("SET LOCAL citus.multi_shard_modify_mode = 'sequential'")
             yield tx
             tx.flush()
-    except (psycopg.OperationalError, exc.OperationalError) as error:
-        raise unavailable(error) from error
     except psycopg.errors.InsufficientPrivilege as error:
         raise Misconfigured(
             f"{error.diag.message_primary}: the role must own the database and have CREATEROLE"
         ) from error
+    except (psycopg.Error, exc.DBAPIError) as error:
+        if is_outage(error):
+            raise unavailable(error) from error
+        raise
 
 
 def between_debits[T](tx: Tx, change: Callable[[], T]) -> T:

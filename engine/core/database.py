@@ -218,9 +218,9 @@ class Database:
                 tx.close()
                 connection.close()
         except (psycopg.Error, exc.DBAPIError, exc.TimeoutError) as error:
-            if not _is_outage(cause := getattr(error, "orig", error)):
+            if not is_outage(error):
                 raise
-            if getattr(cause, "sqlstate", None) in _STORAGE_ERRORS:
+            if getattr(_cause(error), "sqlstate", None) in _STORAGE_ERRORS:
                 self._storage_failed_at = time.monotonic()
             raise unavailable(error) from error
 
@@ -279,14 +279,20 @@ def _set_all(settings: tuple[tuple[str, str], ...]) -> str:
     return f"SELECT WHERE {' || '.join(calls)} IS NULL"
 
 
-def _is_outage(error: object) -> bool:
+def _cause(error: Exception) -> object:
+    """The driver's own error, which SQLAlchemy may have wrapped."""
+    return getattr(error, "orig", error)
+
+
+def is_outage(error: Exception) -> bool:
     """Whether the statement was not to blame. PostgreSQL also ends a connection whose process was
     paused in a transaction, with an error that the driver calls internal."""
-    ended = isinstance(error, psycopg.Error) and error.diag.severity_nonlocalized == "FATAL"
-    return ended or isinstance(error, psycopg.OperationalError | exc.TimeoutError)
+    cause = _cause(error)
+    ended = isinstance(cause, psycopg.Error) and cause.diag.severity_nonlocalized == "FATAL"
+    return ended or isinstance(cause, psycopg.OperationalError | exc.TimeoutError)
 
 
 def unavailable(error: Exception) -> Unavailable:
     """The driver's own first line, without the statement that SQLAlchemy adds to it."""
-    reason = str(getattr(error, "orig", error)).strip().partition("\n")[0]
+    reason = str(_cause(error)).strip().partition("\n")[0]
     return Unavailable(f"the database did not answer: {reason}")
