@@ -11,7 +11,10 @@ def words(reply):
     """The page's main text, on one line."""
     main = reply.text[reply.text.index("<main") :]
     spaced = re.sub(r"</?(a|span|strong|time|code)\b[^>]*>", "", main)
-    return " ".join(html.unescape(re.sub(r"<[^>]+>", " ", spaced)).split())
+    text = " ".join(html.unescape(re.sub(r"<[^>]+>", " ", spaced)).split())
+    # Jinja drops the line break after a tag, and so the space between sentences that it chooses.
+    assert not re.findall(r"\w+[a-z]\.(?:A|[A-Z][a-z]+) ", text), "sentences run together"
+    return text
 
 
 def table(reply, label):
