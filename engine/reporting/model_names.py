@@ -17,7 +17,6 @@ from engine.core.periods import DAY, utcnow
 from engine.errors import Invalid
 from engine.pricing.book import Edition
 from engine.pricing.names import undated
-from engine.reporting import rollups
 from engine.reporting.filters import Filter
 
 
@@ -61,17 +60,19 @@ class ModelNames:
         return next((name for name in meant if name in known), asked)
 
 
+_ROWS = "FROM usage_events WHERE tenant = %(tenant)s::int AND item"
+# It steps through the index from one item to the next, so a long history costs no more.
+_ITEMS = f"""
+    WITH RECURSIVE used (name) AS (
+        SELECT ''::text COLLATE "C" UNION ALL
+        SELECT (SELECT item {_ROWS} > name ORDER BY item LIMIT 1) FROM used WHERE name IS NOT NULL)
+    SELECT name, earliest.day, latest.day, latest.provider FROM used,
+        LATERAL (SELECT day {_ROWS} = name ORDER BY occurred_at LIMIT 1) earliest,
+        LATERAL (SELECT day, provider {_ROWS} = name ORDER BY occurred_at DESC LIMIT 1) latest"""
+
+
 def of_tenant(tx: Tx, book: Edition, tenant: Tenant) -> ModelNames:
-    # The rollups leave out the provider, so it is read from each item's latest row.
-    used = tx.plain.tuples(
-        f"""SELECT item, first, last, (
-                SELECT provider FROM usage_events u
-                WHERE u.tenant = %(tenant)s::int AND u.item = used.item
-                ORDER BY occurred_at DESC LIMIT 1)
-            FROM (SELECT item, min(day) AS first, max(day) AS last FROM {rollups.facts("all")}
-                  WHERE value = '' GROUP BY item) used""",
-        {"tenant": tenant.key},
-    )
+    used = tx.plain.tuples(_ITEMS, {"tenant": tenant.key})
     canonical, now = {}, utcnow()
     for item, first, last, provider in used:
         ends = (min(datetime.combine(day + DAY, time(), UTC), now) for day in (first, last))
