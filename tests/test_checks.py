@@ -40,7 +40,13 @@ def test_a_doubled_charge_is_blamed_on_its_row_and_never_copied_into_the_rollups
 
 @pytest.mark.parametrize(
     "change",
-    ["count = count + 1", "day = day - 1", "value = 'x'", "item = 'x'", "estimated = true"],
+    [
+        "count = count + 1",
+        "day = day - 1",
+        "value = value || 'x'",
+        "item = 'x'",
+        "estimated = true",
+    ],
 )
 def test_a_rollup_is_rebuilt_even_if_its_charges_add_up(site, change):
     tenant = site.tenant(postpaid=True)

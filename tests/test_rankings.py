@@ -2,13 +2,14 @@
 
 import random
 from collections import Counter
+from functools import partial
 
 import pytest
 
 from engine.core.periods import DAY, month_of, previous_month, utcnow
 from engine.payments import settlement
 from engine.reporting import business, summary
-from engine.reporting.filters import Filter
+from engine.reporting.filters import NO_USER, Filter
 from engine.reporting.revenue import RevenueReader
 from tests.harness import turn, usd
 from tests.payments.helpers import refund
@@ -20,52 +21,92 @@ SPREADS = {
 }
 
 
+def matches(wanted, each):
+    return (
+        wanted.start <= each["occurred_at"].date() <= wanted.end
+        and each["model"] in (wanted.items or [each["model"]])
+        and wanted.tag in (None, *each["tags"])
+        and wanted.estimated is not True
+    )
+
+
 @pytest.mark.parametrize("spread", SPREADS)
-def test_the_top_end_users_are_those_of_a_full_sort(site, spread):
+def test_the_top_end_users_under_any_filter_are_those_of_a_full_sort(site, spread):
     tenant, chance, now, spent = site.tenant(postpaid=True), random.Random(spread), utcnow(), []
-    for count in (900, 30):
+    for count in (1500, 30):
         site.roll_up()
         new = [
-            (
-                f"u{chance.randrange(300)}",
-                now - chance.randrange(100) * DAY,
+            turn(
+                tenant,
                 SPREADS[spread](chance),
+                model=chance.choice(["penny", "penny", "PENNY", "Penny"]),
+                user=None if chance.random() < 0.01 else f"u{chance.randrange(300)}",
+                tags=chance.sample("abc", chance.randrange(3)),
+                occurred_at=now - chance.randrange(100) * DAY,
             )
             for _ in range(count)
         ]
-        site.billing.debit(turn(tenant, cost, user=user, occurred_at=at) for user, at, cost in new)
+        site.billing.debit(new)
         spent += new
 
     with site.runtime.portal.transaction(tenant=tenant.key, snapshot=True) as tx:
-        for _ in range(25):
-            start, end = sorted(now.date() - chance.randrange(100) * DAY for _ in range(2))
+        for _ in range(80):
+            wanted = Filter(
+                *sorted(now.date() - chance.randrange(100) * DAY for _ in range(2)),
+                items=chance.choice([None, None, ("penny",), ("PENNY", "Penny")]),
+                tag=chance.choice([None, None, "a"]),
+                estimated=chance.choice([None, None, None, False, False, True]),
+            )
             limit, charges = chance.choice([1, 2, 7]), Counter()
-            for user, at, cost in spent:
-                charges[user] += usd(cost) * (start <= at.date() <= end)
-            found = summary.top_users(tx, tenant, Filter(start, end), limit)
+            for each in filter(partial(matches, wanted), spent):
+                charges[each["user"] or NO_USER] += each["tokens"]["input"] * 1000
+            found = summary.top_users(tx, tenant, wanted, limit)
 
-            expected = sorted((+charges).items(), key=lambda each: (-each[1], each[0]))[:limit]
-            assert [(group.key, group.charge) for group in found] == expected
+            expected = sorted(charges.items(), key=lambda each: (-each[1], each[0]))[:limit]
+            assert [(group.key, group.charge) for group in found] == expected, wanted
 
 
-def test_the_top_end_users_of_thousands_take_few_rollups_to_find(new_site):
-    site = new_site()
-    tenant, today = site.tenant(postpaid=True), utcnow().date()
+@pytest.fixture(scope="module")
+def thousands(site):
+    """Each end user spends a hundredth as much on one model, and as little under one tag, as on
+    the rest. Those who lead in these are last in the rest."""
+    tenant, now, users = site.tenant(postpaid=True), utcnow(), range(1, 1000)
+    kinds = [
+        (users, 20, {}),
+        (users[::-1], 0.2, {"model": "PENNY"}),
+        (users[::-1], 0.2, {"tags": ["rare"]}),
+    ]
     site.billing.debit(
-        turn(tenant, f"{20 / n:.4f}", user=f"u{n}", occurred_at=utcnow() - age * DAY)
-        for n in range(1, 1500)
+        turn(tenant, f"{most / place:.6f}", user=f"u{n}", occurred_at=now - age * DAY, **more)
+        for order, most, more in kinds
+        for place, n in enumerate(order, 1)
         for age in (0, 40)
     )
+    site.billing.debit(turn(tenant, "0.001", **more) for _, _, more in kinds)
     site.roll_up()
     site.sql("ANALYZE usage_rollups")
+    return tenant
+
+
+@pytest.mark.parametrize(
+    ("wanted", "leaders"),
+    [
+        (Filter(), ["u1", "u2", "u3"]),
+        (Filter(items=("PENNY",)), ["u999", "u998", "u997"]),
+        (Filter(tag="rare"), ["u999", "u998", "u997"]),
+        (Filter(items=("penny",), tag="rare"), ["u999", "u998", "u997"]),
+    ],
+    ids=["all", "a model", "a tag", "both"],
+)
+def test_the_top_end_users_of_thousands_take_few_rollups_to_find(site, thousands, wanted, leaders):
     fetched = "SELECT idx_tup_fetch FROM pg_stat_xact_all_tables WHERE relname = 'usage_rollups'"
 
-    with site.runtime.portal.transaction(tenant=tenant.key, snapshot=True) as tx:
+    with site.runtime.portal.transaction(tenant=thousands.key, snapshot=True) as tx:
         before = tx.plain.value(fetched)
-        found = summary.top_users(tx, tenant, Filter(end=today + 40 * DAY), 3)
+        found = summary.top_users(tx, thousands, wanted, 3)
         read = tx.plain.value(fetched) - before
 
-    assert [group.key for group in found] == ["u1", "u2", "u3"]
+    assert [group.key for group in found] == leaders
     assert read < 300
 
 

@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,12 +14,13 @@ import pytest
 
 from engine.admin import backup, citus, migrating, roles, schema
 from engine.admin.owner import as_owner, between_debits
-from engine.core.periods import utcnow
+from engine.core.periods import DAY, utcnow
 from engine.errors import Misconfigured
 from engine.outcomes import Billed
 from engine.pricing import catalogue
+from engine.reporting import rollups
 from tests.callers import Api
-from tests.harness import CITUS_URL, Site, eventually, new_database, turn, usd
+from tests.harness import CITUS_URL, Site, event, eventually, new_database, turn, usd
 from tests.released import sharding
 from turnledger_client import Turnledger
 
@@ -86,6 +88,36 @@ def test_everything_that_the_first_release_stored_is_whole(upgraded, tmp_path):
     assert before - site.balance(long) == usd("0.23")
     assert site.cli("verify").stdout == "The books are sound.\n"
     assert site.cli("reconcile").stdout.endswith("No drift.\n")
+
+
+def test_the_rollups_that_a_migration_adds_are_those_that_the_worker_makes(new_site):
+    site = new_site()
+    tenant = site.tenant(postpaid=True)
+    site.billing.debit(
+        make(tenant, user=user, tags=tags, occurred_at=utcnow() - age * DAY)
+        for make in (turn, event)
+        for user in (None, "ann")
+        for tags in (None, ["a"], ["a", "b"])
+        for age in (0, 1, 40)
+    )
+    site.roll_up()
+    site.billing.debit([turn(tenant)])
+    folded = Counter(site.sql("SELECT * FROM usage_rollups"))
+    new_facets = "'user_item_month', 'user_tag_month'"
+    nobodys = ", ".join(rollups.user_and_tag("''", tag) for tag in ("'a'", "'b'"))
+    without_a_user = f"facet IN ('user', 'user_tag') AND value IN ('', {nobodys})"
+
+    with as_owner(site.owner_url) as tx:
+        for as_before in (
+            f"DELETE FROM usage_rollups WHERE facet IN ({new_facets}) OR ({without_a_user})",
+            "DROP INDEX leader_boards",
+            "CREATE INDEX users_by_month ON usage_rollups (tenant)",
+            "UPDATE alembic_version SET version_num = '0023'",
+        ):
+            tx.plain.run(as_before)
+        migrating.migrate(tx, "0024")
+
+    assert Counter(site.sql("SELECT * FROM usage_rollups")) == folded
 
 
 @pytest.mark.skipif(not CITUS_URL, reason="set TURNLEDGER_TEST_CITUS_URL to a coordinator")

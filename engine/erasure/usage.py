@@ -7,7 +7,7 @@ from engine.core.database import Tx
 from engine.core.plain_sql import as_array, as_json
 from engine.erasure.erasure import Erasure
 from engine.reporting import ledger, rollups
-from engine.reporting.rollups import GRAIN
+from engine.reporting.rollups import GRAIN, USED
 
 ROWS_AT_A_TIME = 2000
 
@@ -17,19 +17,13 @@ _NEXT = f"SELECT id, end_user, tags {_ROWS} AND id > %(after)s ORDER BY id LIMIT
 _NEXT_OF_USER = f"""
     SELECT id, end_user, tags {_ROWS} AND end_user = %(user)s ORDER BY occurred_at LIMIT %(limit)s"""
 
-_SHARE = rollups.summed(f"SELECT * {_ROWS} AND id = ANY (%(rolled)s::bigint[])")
-_KEY = f"tenant, facet, {GRAIN}"
-_SUBTRACT = f"""
-    INSERT INTO usage_rollups AS r ({_KEY}, count, charge)
-    SELECT {_KEY}, -count, -charge FROM ({_SHARE}) s ON CONFLICT ({_KEY})
-    DO UPDATE SET count = r.count + excluded.count, charge = r.charge + excluded.charge
-    RETURNING facet, value, day, count"""
+_SHARE = rollups.summed(f"SELECT tenant, {USED} {_ROWS} AND id = ANY (%(rolled)s::bigint[])")
+_NEGATED = f"SELECT tenant, facet, {GRAIN}, -count, -charge FROM ({_SHARE}) s"
+_SUBTRACT = f"{rollups.adding(_NEGATED)} RETURNING facet, value, day, count"
 _DROP_EMPTY = """
     DELETE FROM usage_rollups WHERE tenant = %(tenant)s AND count = 0
         AND facet = ANY (%(facets)s) AND value = ANY (%(values)s) AND day = ANY (%(days)s)"""
-_ADD = f"""
-    INSERT INTO usage_rollups AS r ({_KEY}, count, charge) {_SHARE} ON CONFLICT ({_KEY})
-    DO UPDATE SET count = r.count + excluded.count, charge = r.charge + excluded.charge"""
+_ADD = rollups.adding(_SHARE)
 _RENAME = """
     UPDATE usage_events u SET end_user = n.end_user, tags = n.tags
     FROM json_to_recordset(%(rows)s::json) AS n (id bigint, end_user text, tags text[])

@@ -181,7 +181,7 @@ def _usage_in(tx: Tx, spans: list[Span]) -> Iterator[tuple[int, date, bool, Nano
     """By tenant, the month that it happened in, and whether it is postpaid."""
     for group in sharding.each(tx, (s for s in spans if s.after < s.upto), lambda s: s.tenant):
         yield from tx.plain.tuples(
-            f"""SELECT tenant, {rollups.MONTH}, accrual_id IS NOT NULL, sum(charge)
+            f"""SELECT tenant, {rollups.MONTH}, postpaid, sum(charge)
                 FROM ({rollups.SPANNED}) spanned GROUP BY 1, 2, 3""",
             rollups.span_params(group),
         )

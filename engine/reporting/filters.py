@@ -11,6 +11,7 @@ from engine.core.models.books import Usage, UsageTag
 from engine.core.models.tenants import Tenant
 from engine.core.periods import DAY, start_of
 from engine.money import Nanos
+from engine.reporting.rollups import FLAGS
 
 FIRST_DAY, LAST_DAY = date(2000, 1, 1), date(2999, 12, 31)
 # No end user has this name, so it stands for the usage that names none.
@@ -52,6 +53,11 @@ class Filter:
     def until(self) -> date:
         """The first day after the last."""
         return min(max(self.end or LAST_DAY, FIRST_DAY), LAST_DAY) + DAY
+
+    @property
+    def flags(self) -> dict[str, bool]:
+        """Those that it asks about, by their names in the rollups."""
+        return {flag: asked for flag in FLAGS if (asked := getattr(self, flag)) is not None}
 
     @property
     def lead(self) -> type[Usage] | type[UsageTag]:

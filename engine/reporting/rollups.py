@@ -4,8 +4,9 @@ Each tenant has a mark. Rows numbered up to it are in the rollups, and readers a
 it in the same statement, so totals are exact however far the worker lags.
 """
 
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import date
+from typing import Any, NamedTuple
 
 from engine.core import sharding
 from engine.core.database import Tx
@@ -19,25 +20,31 @@ def user_and_tag(user: str, tag: str) -> str:
     return f"left(encode(sha256(textsend({user} || chr(10) || {tag})), 'base64'), 16)"
 
 
-# For each facet: its value, day, item and flags in a usage row, and which rows it covers.
-_FLAGS = "meter_id IS NOT NULL, estimated, late, accrual_id IS NOT NULL"
-_BOTH = "end_user IS NOT NULL AND tags IS NOT NULL"
-_USER = "coalesce(end_user, '')"
-_ANY_ITEM = "''::text, false, false, false, false"
+FLAGS = ("metered", "estimated", "late", "postpaid")
+BY_FLAGS, NO_FLAGS = ", ".join(FLAGS), ", ".join("false" for _ in FLAGS)
+_TAGGED = "tags IS NOT NULL"
+# For each facet: its value, day, item and flags in a usage row, and which rows it covers. The
+# monthly ones spare a long span its days, and `ceilings` ranks end users by them.
 FACETS = {
-    "all": (f"''::text, day, item, {_FLAGS}", "true"),
-    "user": (f"end_user, day, item, {_FLAGS}", "end_user IS NOT NULL"),
-    "tag": (f"unnest(tags), day, item, {_FLAGS}", "tags IS NOT NULL"),
-    "user_tag": (f"{user_and_tag('end_user', 'unnest(tags)')}, day, item, {_FLAGS}", _BOTH),
-    "user_day": (f"{_USER}, day, {_ANY_ITEM}", "true"),
-    "user_month": (f"{_USER}, {MONTH}, {_ANY_ITEM}", "true"),
+    "all": (f"''::text, day, item, {BY_FLAGS}", "true"),
+    "tag": (f"unnest(tags), day, item, {BY_FLAGS}", _TAGGED),
+    "user": (f"end_user, day, item, {BY_FLAGS}", "true"),
+    "user_tag": (f"{user_and_tag('end_user', 'unnest(tags)')}, day, item, {BY_FLAGS}", _TAGGED),
+    "user_day": (f"end_user, day, ''::text, {NO_FLAGS}", "true"),
+    "user_month": (f"end_user, {MONTH}, ''::text, {NO_FLAGS}", "true"),
+    "user_item_month": (f"end_user, {MONTH}, item, {BY_FLAGS}", "true"),
+    # Here the tag takes the item's place.
+    "user_tag_month": (f"end_user, {MONTH}, unnest(tags), {NO_FLAGS}", _TAGGED),
 }
-GRAIN = "value, day, item, metered, estimated, late, postpaid"
-_USED = "day, item, meter_id, estimated, late, accrual_id, end_user, tags, charge, cost"
+GRAIN = f"value, day, item, {BY_FLAGS}"
+# What the rollups take from a usage row. Usage that names no end user has the empty name.
+USED = """day, item, meter_id IS NOT NULL AS metered, estimated, late,
+    accrual_id IS NOT NULL AS postpaid, coalesce(end_user, '') AS end_user, tags,
+    1::bigint AS count, charge, cost"""
 
 # OFFSET 0 keeps the reader's conditions out, so these few rows are found by number alone.
-_ABOVE_MARK = f"""(
-    SELECT {_USED} FROM usage_events WHERE tenant = %(tenant)s::int
+ABOVE_MARK = f"""(
+    SELECT {USED} FROM usage_events WHERE tenant = %(tenant)s::int
       AND id > (SELECT rolled_id FROM rollup_marks WHERE tenant = %(tenant)s::int)
     ORDER BY id OFFSET 0) above_mark"""
 
@@ -45,13 +52,13 @@ _ABOVE_MARK = f"""(
 SPANNED = f"""
     SELECT s.tenant, u.*
     FROM json_to_recordset(%(spans)s::json) AS s (tenant int, after bigint, upto bigint), LATERAL (
-        SELECT {_USED} FROM usage_events
+        SELECT {USED} FROM usage_events
         WHERE tenant = {sharding.of("s.tenant")} AND id > s.after AND id <= s.upto
         ORDER BY id OFFSET 0) u"""
 
 # Every row that is rolled up, for a job that reads the whole table.
 ALL_ROLLED = f"""
-    SELECT tenant, {_USED} FROM usage_events JOIN rollup_marks USING (tenant) WHERE id <= rolled_id"""
+    SELECT tenant, {USED} FROM usage_events JOIN rollup_marks USING (tenant) WHERE id <= rolled_id"""
 
 MAX_ROWS_PER_FOLD = 50_000
 
@@ -85,7 +92,7 @@ def unrolled(facet: str) -> str:
     """The same, for the rows above the mark."""
     grain, covered = FACETS[facet]
     return f"""(
-        SELECT {grain}, 1::bigint, charge::numeric FROM {_ABOVE_MARK} WHERE {covered}
+        SELECT {grain}, count, charge::numeric FROM {ABOVE_MARK} WHERE {covered}
         ) unrolled ({GRAIN}, count, charge)"""
 
 
@@ -94,10 +101,20 @@ def facts(facet: str) -> str:
     return f"(SELECT * FROM {rolled(facet)} UNION ALL SELECT * FROM {unrolled(facet)}) facts"
 
 
+def within(
+    since: date, until: date, items: Sequence[str] | None, flags: Mapping[str, bool]
+) -> tuple[str, dict[str, object]]:
+    """SQL for a condition on any of these, and its parameters."""
+    where = ["day >= %(since)s", "day < %(until)s", *(f"{flag} = %({flag})s" for flag in flags)]
+    where += [] if items is None else ["item = ANY (%(items)s::text[])"]
+    params = {"since": since, "until": until, "items": list(items or ()), **flags}
+    return " AND ".join(where), params
+
+
 def users_in(tx: Tx, spans: list[Span]) -> dict[int, list[str]]:
     """The end users that each tenant's rows name."""
     named = f"""SELECT tenant, array_agg(DISTINCT end_user) FROM ({SPANNED}) spanned
-                WHERE end_user IS NOT NULL GROUP BY tenant"""
+                WHERE end_user <> '' GROUP BY tenant"""
     return dict(tx.plain.tuples(named, span_params(spans)))
 
 
@@ -120,16 +137,40 @@ def by_shard(tx: Tx, spans: list[Span]) -> Iterator[list[Span]]:
     return sharding.each(tx, spans, lambda span: span.tenant)
 
 
+def _merged(rows: str) -> str:
+    """SQL that names these usage rows `used`. Those that no facet tells apart become one first,
+    so that each facet has few to group."""
+    alike = f"tenant, day, item, {BY_FLAGS}, end_user, tags"
+    return f"""used AS MATERIALIZED (
+        SELECT {alike}, count(*) AS count, sum(charge) AS charge, sum(cost) AS cost
+        FROM ({rows}) rows GROUP BY {alike})"""
+
+
+_EACH_FACET = " UNION ALL ".join(
+    f"SELECT tenant, '{facet}', {grain}, count, charge FROM used WHERE {covered}"
+    for facet, (grain, covered) in FACETS.items()
+)
+_ROLLUP_ROWS = f"""
+    SELECT tenant, facet, {GRAIN}, sum(count)::bigint AS count, sum(charge) AS charge
+    FROM ({_EACH_FACET}) each (tenant, facet, {GRAIN}, count, charge)
+    GROUP BY tenant, facet, {GRAIN}"""
+_REVENUE = f"""
+    SELECT tenant, {MONTH}, item, sum(count), coalesce(sum(count) FILTER (WHERE estimated), 0),
+           sum(charge), coalesce(sum(cost), 0), coalesce(sum(charge) FILTER (WHERE metered), 0)
+    FROM used GROUP BY 1, 2, 3"""
+
+
 def summed(rows: str = SPANNED) -> str:
     """SQL for the rollup rows that these usage rows make: by default, those in `spans`."""
-    facets = " UNION ALL ".join(
-        f"SELECT tenant, '{facet}', {grain}, charge FROM spanned WHERE {covered}"
-        for facet, (grain, covered) in FACETS.items()
-    )
+    return f"WITH {_merged(rows)} {_ROLLUP_ROWS}"
+
+
+def adding(rollup_rows: str) -> str:
+    """SQL that adds these rows to the rollups."""
     return f"""
-        WITH spanned AS MATERIALIZED ({rows})
-        SELECT tenant, facet, {GRAIN}, count(*) AS count, sum(charge) AS charge
-        FROM ({facets}) each (tenant, facet, {GRAIN}, charge) GROUP BY tenant, facet, {GRAIN}"""
+        INSERT INTO usage_rollups AS r (tenant, facet, {GRAIN}, count, charge) {rollup_rows}
+        ON CONFLICT (tenant, facet, {GRAIN})
+        DO UPDATE SET count = r.count + excluded.count, charge = r.charge + excluded.charge"""
 
 
 RevenueKey = tuple[str, object, str]
@@ -138,16 +179,17 @@ RevenueKey = tuple[str, object, str]
 def revenue(tx: Tx, spans: list[Span] | None) -> dict[RevenueKey, list[int]]:
     """Count, estimates, charge, cost and meters' charge, by grouping, month and key: in these
     spans, or without any in all that is rolled up."""
-    query = f"""SELECT tenant, {MONTH}, item, count(*), count(*) FILTER (WHERE estimated),
-                       sum(charge), coalesce(sum(cost), 0),
-                       coalesce(sum(charge) FILTER (WHERE meter_id IS NOT NULL), 0)
-                FROM ({ALL_ROLLED if spans is None else SPANNED}) rows GROUP BY 1, 2, 3"""
+    query = f"WITH used AS ({ALL_ROLLED if spans is None else SPANNED}) {_REVENUE}"
+    asked = [None] if spans is None else map(span_params, by_shard(tx, spans))
+    return _by_model_and_tenant(row for params in asked for row in tx.plain.tuples(query, params))
+
+
+def _by_model_and_tenant(rows: Iterable[Any]) -> dict[RevenueKey, list[int]]:
     totals: dict[RevenueKey, list[int]] = {}
-    for params in [None] if spans is None else map(span_params, by_shard(tx, spans)):
-        for tenant, month, item, *figures in tx.plain.tuples(query, params):
-            for key in (("model", month, item), ("tenant", month, str(tenant))):
-                so_far = totals.get(key, (0, 0, 0, 0, 0))
-                totals[key] = [a + b for a, b in zip(so_far, figures, strict=True)]
+    for tenant, month, item, *figures in rows:
+        for key in (("model", month, item), ("tenant", month, str(tenant))):
+            so_far = totals.get(key, (0, 0, 0, 0, 0))
+            totals[key] = [a + b for a, b in zip(so_far, figures, strict=True)]
     return totals
 
 
@@ -161,15 +203,16 @@ def fold(tx: Tx, spans: list[Span]) -> None:
         )
     )
     spans = [span for span in spans if marks[span.tenant] == span.after]
+    earned = []
     for group in by_shard(tx, spans):
-        add_usage(tx, group)
+        earned += add_usage(tx, group)
         tx.plain.run(
             f"""UPDATE rollup_marks m SET rolled_id = s.upto
                FROM json_to_recordset(%(spans)s::json) AS s (tenant int, upto bigint)
                WHERE m.tenant = {sharding.of("s.tenant")}""",
             span_params(group),
         )
-    add_revenue(tx, revenue(tx, spans))
+    add_revenue(tx, _by_model_and_tenant(earned))
 
 
 def lock(tx: Tx) -> None:
@@ -177,12 +220,10 @@ def lock(tx: Tx) -> None:
     tx.plain.run("SELECT pg_advisory_xact_lock(hashtext('turnledger rollups'))")
 
 
-def add_usage(tx: Tx, spans: list[Span]) -> None:
-    tx.plain.run(
-        f"""INSERT INTO usage_rollups AS r (tenant, facet, {GRAIN}, count, charge) {summed()}
-            ON CONFLICT (tenant, facet, {GRAIN})
-            DO UPDATE SET count = r.count + excluded.count, charge = r.charge + excluded.charge""",
-        span_params(spans),
+def add_usage(tx: Tx, spans: list[Span]) -> list[Any]:
+    """Returns the revenue in the same rows, which then need not be read twice."""
+    return tx.plain.tuples(
+        f"WITH {_merged(SPANNED)}, added AS ({adding(_ROLLUP_ROWS)}) {_REVENUE}", span_params(spans)
     )
 
 

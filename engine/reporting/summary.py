@@ -9,8 +9,8 @@ from functools import cached_property
 from engine.core.database import Tx
 from engine.core.models.tenants import Tenant
 from engine.money import Nanos
-from engine.reporting import sums
-from engine.reporting.filters import NO_USER, Filter
+from engine.reporting import ceilings, sums
+from engine.reporting.filters import Filter
 from engine.reporting.model_names import ModelNames
 from engine.reporting.sums import By, Sum
 
@@ -121,18 +121,18 @@ def top_users(tx: Tx, tenant: Tenant, wanted: Filter, limit: int) -> list[Group]
     """Users are summed in order of their ceilings, until no other could reach the list."""
     top: list[Group] = []
     summed: set[str] = set()
-    batch, size, depth = [NO_USER], 2 * limit, 8 * limit
-    ceilings, others = sums.user_ceilings(tx, tenant, wanted, depth)
+    size, depth = 2 * limit, 8 * limit
+    known, others = ceilings.of_users(tx, tenant, wanted, depth)
     while True:
         to_beat = top[-1].charge if len(top) == limit else 1
-        could = (user for user, most in ceilings.most_common() if most >= max(to_beat, others))
-        if batch := batch + [user for user in could if user not in summed][:size]:
+        could = (user for user, most in known.most_common() if most >= max(to_beat, others))
+        if batch := [user for user in could if user not in summed][:size]:
             found = _grouped(sums.sums(tx, tenant, wanted, "user", batch), lambda each: each.key)
             top = _largest_first(top + found)[:limit]
             summed.update(batch)
-            batch, size = [], 3 * size
+            size *= 3
         elif others >= to_beat:
-            ceilings, others = sums.user_ceilings(tx, tenant, wanted, depth := 4 * depth)
+            known, others = ceilings.of_users(tx, tenant, wanted, depth := 4 * depth)
         else:
             return top
 

@@ -1,7 +1,6 @@
 """Sums of a tenant's usage under any filter, from the rollups. Read them in one snapshot."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 from typing import Literal, NamedTuple
@@ -17,8 +16,6 @@ from engine.reporting import rollups
 from engine.reporting.filters import FIRST_DAY, NO_USER, Filter
 
 type By = Literal["day", "model", "user", "tag"]
-
-_FLAGS = ("metered", "estimated", "late", "postpaid")
 
 
 class Sum(NamedTuple):
@@ -38,6 +35,7 @@ class _Term:
     keys: dict[str, str]
     since: date
     until: date
+    items: Sequence[str] | None
     sign: int = 1
 
 
@@ -54,7 +52,7 @@ def sums(
 
     By user or by tag, `only` names the ones to sum. A row counts under each of its tags.
     """
-    if wanted.event_id is not None or wanted.claim or (by == "tag" and wanted.user == NO_USER):
+    if wanted.event_id is not None or wanted.claim:
         found = _from_rows(tx, tenant, wanted, by)
         return [each for each in found if only is None or each.key in only]
 
@@ -68,7 +66,7 @@ def sums(
     users, tags = chosen("user", wanted.user), chosen("tag", wanted.tag)
     return [
         each
-        for term in _terms(tx, tenant, wanted, by, users, tags, daily)
+        for term in _terms(tx, wanted, by, users, tags, daily)
         for each in _read(tx, tenant, wanted, term, by, daily)
     ]
 
@@ -97,87 +95,46 @@ def names(
     )
 
 
-_USER_MONTHS = (
-    "usage_rollups WHERE tenant = %(tenant)s::int AND facet = 'user_month' AND value > ''"
-)
-_IN_MONTHS = "day >= %(since)s AND day < %(until)s"
-# Row security keeps a cast out of an index condition, so each month is made a date beforehand.
-_LEADING_USERS = f"""
-    SELECT month, value, charge, at_most
-    FROM (SELECT generate_series((SELECT min(day)::timestamp FROM {_USER_MONTHS} AND {_IN_MONTHS}),
-                                 (SELECT max(day)::timestamp FROM {_USER_MONTHS} AND {_IN_MONTHS}),
-                                 '1 month')::date) months (month),
-         LATERAL (SELECT value, charge, at_most FROM {_USER_MONTHS} AND day = month
-                  ORDER BY at_most DESC LIMIT {rollups.few("depth")}) leaders
-    UNION ALL
-    SELECT NULL, value, sum(charge), NULL FROM {rollups.unrolled("user_month")}
-    WHERE value > '' AND {_IN_MONTHS} GROUP BY value"""
-
-
-def user_ceilings(tx: Tx, tenant: Tenant, wanted: Filter, depth: int) -> tuple[Counter[str], Nanos]:
-    """The most that the filter can match for each of the `depth` end users who lead a month that
-    it touches, and the most for any other."""
-    span = {"since": month_of(wanted.since), "until": wanted.until}
-    rows = tx.plain.tuples(_LEADING_USERS, span | {"tenant": tenant.key, "depth": depth})
-    bounds: dict[object, list[float]] = defaultdict(list)
-    for month, _, _, at_most in rows:
-        if month:
-            bounds[month].append(at_most)
-    # Whoever is missing from a month's full list spent no more in it than the last one listed.
-    unlisted = Counter({m: int(min(each)) for m, each in bounds.items() if len(each) == depth})
-    others = unlisted.total()
-    ceilings = Counter({user: others for _, user, _, _ in rows})
-    for month, user, charge, _ in rows:
-        ceilings[user] += charge - unlisted[month]
-    return ceilings, others
-
-
 def _terms(
     tx: Tx,
-    tenant: Tenant,
     wanted: Filter,
     by: By,
     users: Sequence[str] | None,
     tags: Sequence[str] | None,
     daily: bool,
-) -> Iterator[_Term]:
-    span = wanted.since, wanted.until
-
+) -> list[_Term]:
     def key(user: str, tag: str = "") -> str:
         return user if by == "user" else tag if by == "tag" else ""
 
-    def of_users(named: Sequence[str]) -> _Term:
-        if tags is None:
-            return _Term("user", {user: key(user) for user in named}, *span)
-        pairs = _pairs(tx, named, tags)
-        return _Term("user_tag", {value: key(user, tag) for value, user, tag in pairs}, *span)
+    def term(facet: str, keys: dict[str, str]) -> _Term:
+        return _Term(facet, keys, wanted.since, wanted.until, wanted.items)
 
-    everyone = _Term("all", {"": ""}, *span)
-    if tags is not None:
-        everyone = _Term("tag", {tag: key(NO_USER, tag) for tag in tags}, *span)
-    detailed = [tags, wanted.items, *(getattr(wanted, flag) for flag in _FLAGS)]
     if users is None:
-        yield everyone
-    elif by != "model" and all(each is None for each in detailed):
-        days = _Term("user_day", {user: key(user) for user in users}, *span)
-        yield from [days] if daily else _by_months(days)
+        if tags is None:
+            return [term("all", {"": ""})]
+        return [term("tag", {tag: key("", tag) for tag in tags})]
+
+    named = {user: key(user) for user in users}
+    by_item = by == "model" or wanted.items is not None or wanted.flags
+    if tags is None:
+        days = term("user" if by_item else "user_day", named)
+        months = term("user_item_month" if by_item else "user_month", named)
     else:
-        yield of_users([user for user in users if user != NO_USER])
-        dates = Filter(wanted.start, wanted.end)
-        if NO_USER in users and any(s.events for s in sums(tx, tenant, dates, "user", [NO_USER])):
-            # These rollups have no row for usage without an end user: it is what the users leave.
-            named = of_users([u for u in names(tx, tenant, wanted, "user") if u != NO_USER])
-            yield everyone
-            yield replace(named, keys=dict.fromkeys(named.keys, NO_USER), sign=-1)
+        pairs = _pairs(tx, users, tags)
+        days = term("user_tag", {value: key(user, tag) for value, user, tag in pairs})
+        if by_item or by == "tag":
+            return [days]
+        months = replace(term("user_tag_month", named), items=tags)
+    return [days] if daily else _by_months(days, months)
 
 
-def _by_months(days: _Term) -> list[_Term]:
+def _by_months(days: _Term, months: _Term) -> list[_Term]:
     """The fewest rollup rows that make up a span: the nearest whole months, with the days at
     each end added or taken away."""
     first, last = month_of(days.since + 14 * DAY), month_of(days.until + 14 * DAY)
     if abs(first - days.since) + abs(days.until - last) >= days.until - days.since:
         return [days]
-    return [replace(days, facet="user_month", since=first, until=last)] + [
+    return [replace(months, since=first, until=last)] + [
         replace(days, since=min(a, b), until=max(a, b), sign=1 if a < b else -1)
         for a, b in [(days.since, first), (last, days.until)]
         if a != b
@@ -195,24 +152,14 @@ def _pairs(tx: Tx, users: Sequence[str], tags: Sequence[str]) -> list[tuple[str,
 def _read(tx: Tx, tenant: Tenant, wanted: Filter, term: _Term, by: By, daily: bool) -> list[Sum]:
     if not term.keys:
         return []
-    flags = {flag: getattr(wanted, flag) for flag in _FLAGS if getattr(wanted, flag) is not None}
-    where = "".join(f" AND {flag} = %({flag})s" for flag in flags)
-    where += "" if wanted.items is None else " AND item = ANY (%(items)s::text[])"
+    where, params = rollups.within(term.since, term.until, term.items, wanted.flags)
     one_key = len(set(term.keys.values())) == 1
     column = "item" if by == "model" else "NULL::text" if one_key else "value"
     rows = tx.plain.tuples(
         f"""SELECT {column}, {"day" if daily else "NULL::date"}, sum(count)::bigint, sum(charge)
             FROM {rollups.facts(term.facet)}
-            WHERE value = ANY (%(values)s::text[]) AND day >= %(since)s AND day < %(until)s {where}
-            GROUP BY 1, 2""",
-        flags
-        | {
-            "tenant": tenant.key,
-            "values": list(term.keys),
-            "since": term.since,
-            "until": term.until,
-            "items": list(wanted.items or ()),
-        },
+            WHERE value = ANY (%(values)s::text[]) AND {where} GROUP BY 1, 2""",
+        params | {"tenant": tenant.key, "values": list(term.keys)},
     )
     the_key = next(iter(term.keys.values()))
     return [

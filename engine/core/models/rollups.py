@@ -31,11 +31,11 @@ class UsageRollup(Base):
     postpaid: Mapped[bool] = mapped_column(primary_key=True)
     count: Mapped[BigInt]
     charge: Mapped[Total]
-    # For an end user's month: the next power of two above `charge`.
+    # In the monthly facets: the next power of two above `charge`.
     at_most: Mapped[float | None] = mapped_column(
         Double,
         Computed(
-            "CASE WHEN facet = 'user_month' "
+            "CASE WHEN right(facet, 6) = '_month' "
             "THEN 2 ^ ceil(ln(greatest(charge, 1)::float8) / ln(2) + 1e-9) END"
         ),
     )
