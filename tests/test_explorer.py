@@ -92,7 +92,7 @@ def test_every_breakdown_under_any_filter_is_what_the_rows_add_up_to(site, varie
                 assert breakdown.listed(listed[0].key, limit) == listed[1 : limit + 1]
             if by != "day":
                 daily = breakdown.daily([group.key for group in ranked[:3]])
-                assert [days.total() for days in daily.values()] == [g.charge for g in ranked[:3]]
+                assert [sum(d.values()) for d in daily.values()] == [g.charge for g in ranked[:3]]
 
 
 @pytest.mark.parametrize("by", ["day", "model", "user", "tag"])

@@ -1,8 +1,9 @@
 """Reading corrections, and following their links to usage rows, top-ups and invoices."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
-from sqlalchemy import select
+from sqlalchemy import ARRAY, BigInteger, any_, bindparam, select
 
 from engine.core import ids
 from engine.core.database import Tx
@@ -10,8 +11,10 @@ from engine.core.models.books import Usage
 from engine.core.models.corrections import CorrectedRow, Correction
 from engine.core.models.invoices import Invoice
 from engine.core.paging import Page, Window, bad_cursor, keyset, page_of
-from engine.core.queries import among
+from engine.core.plain_sql import as_array
+from engine.core.queries import Prepared
 from engine.errors import NotFound
+from engine.money import Nanos
 
 
 def _find(tx: Tx, tenant_key: int, correction_id: str) -> Correction | None:
@@ -43,11 +46,24 @@ def of_topups(tx: Tx, tenant_key: int, topup_ids: Iterable[str]) -> dict[str | N
     return {correction.topup_id: correction for correction in tx.scalars(theirs)}
 
 
-def of_rows(tx: Tx, tenant_key: int, usage_ids: Iterable[int]) -> dict[int, CorrectedRow]:
-    theirs = select(CorrectedRow).where(
-        CorrectedRow.tenant_key == tenant_key, among(CorrectedRow.usage_id, usage_ids)
+class GivenBack(NamedTuple):
+    """Of one usage row's charge."""
+
+    correction_id: str
+    amount: Nanos
+
+
+_OF_ROWS = Prepared(
+    select(CorrectedRow.usage_id, CorrectedRow.correction_id, CorrectedRow.amount).where(
+        CorrectedRow.tenant_key == bindparam("tenant"),
+        CorrectedRow.usage_id == any_(bindparam("numbers", type_=ARRAY(BigInteger))),
     )
-    return {link.usage_id: link for link in tx.scalars(theirs)}
+)
+
+
+def of_rows(tx: Tx, tenant_key: int, usage_ids: Iterable[int]) -> dict[int, GivenBack]:
+    found = _OF_ROWS.run(tx, tenant=tenant_key, numbers=as_array(usage_ids))
+    return {number: GivenBack(correction_id, amount) for number, correction_id, amount in found}
 
 
 def rows(tx: Tx, correction: Correction, window: Window) -> Page[tuple[Usage, CorrectedRow]]:

@@ -72,7 +72,7 @@ _ITEMS = f"""
 
 
 def of_tenant(tx: Tx, book: Edition, tenant: Tenant) -> ModelNames:
-    used = tx.plain.tuples(_ITEMS, {"tenant": tenant.key})
+    used = tx.plain.tuples(_ITEMS, {"tenant": tenant.key}, hot=True)
     canonical, now = {}, utcnow()
     for item, first, last, provider in used:
         ends = (min(datetime.combine(day + DAY, time(), UTC), now) for day in (first, last))

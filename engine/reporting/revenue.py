@@ -99,13 +99,13 @@ class RevenueReader:
 
     def idle(self, month: date, count: int) -> list[int]:
         """The first tenants, by id, that have no usage in a month."""
-        # EXCEPT reads each side once. A join would seek through all the month's rows for each
-        # tenant, since row security keeps the cast out of an index.
+        # A full join reads each side once. Any other would seek through all the month's rows for
+        # each tenant, since row security keeps the cast out of an index.
         return self._tx.plain.column(
-            f"""SELECT tenant FROM tenants WHERE tenant = ANY (ARRAY(
-                    SELECT tenant FROM tenants EXCEPT SELECT key::int FROM {_TENANTS_IN_MONTH}
-                    EXCEPT SELECT unnest(%(active)s::int[])))
-                ORDER BY id LIMIT %(count)s""",
+            f"""SELECT tenant FROM (SELECT tenant, id FROM tenants OFFSET 0) everyone FULL JOIN (
+                    SELECT key::int FROM {_TENANTS_IN_MONTH}
+                    UNION ALL SELECT unnest(%(active)s::int[])) active (key) ON tenant = key
+                WHERE key IS NULL ORDER BY id LIMIT %(count)s""",
             {"month": month, "active": as_array(self._not_rolled_up(month)), "count": count},
         )
 

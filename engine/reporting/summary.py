@@ -1,10 +1,12 @@
 """A tenant's usage in total, and broken down by day, model, end user or tag."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import date
 from functools import cached_property
+from itertools import chain
+from operator import attrgetter
 
 from engine.core.database import Tx
 from engine.core.models.tenants import Tenant
@@ -42,10 +44,12 @@ def totals(tx: Tx, tenant: Tenant, wanted: Filter) -> Totals:
 
 
 def _added_up(found: list[Sum]) -> Totals:
-    days: Counter[date] = Counter()
-    for each in found:
-        days[each.day] += each.charge
-    return Totals(sum(each.events for each in found), days.total(), dict(+days))
+    days: dict[date, Nanos] = defaultdict(int)
+    count = 0
+    for _, day, events, charge in found:
+        days[day] += charge
+        count += events
+    return Totals(count, sum(days.values()), {day: days[day] for day in days if days[day]})
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,7 @@ class Breakdown:
 
     def totals(self) -> Totals:
         if self.by == "model" and self.wanted.claim is None:
-            return _added_up(self._sums(None, daily=True))
+            return _added_up([*chain(*self._sums(None, daily=True).values())])
         return totals(self.tx, self.tenant, self.wanted)
 
     def ranked(self, limit: int | None = None) -> list[Group]:
@@ -87,34 +91,34 @@ class Breakdown:
             after = names[-1]
         return found[:limit]
 
-    def daily(self, keys: Sequence[str]) -> dict[str, Counter[date]]:
+    def daily(self, keys: Sequence[str]) -> dict[str, dict[date, Nanos]]:
         """Each of these groups' charge on each day."""
-        series: dict[str, Counter[date]] = {key: Counter() for key in keys}
-        for each in self._sums(keys, daily=True):
-            if (key := self._key(each)) in series:
-                series[key][each.day] += each.charge
-        return series
-
-    def _key(self, each: Sum) -> str:
-        if self.by == "day":
-            return each.day.isoformat()
-        return self.names[each.key] if self.by == "model" else each.key
+        found = self._sums(keys, daily=True)
+        return {key: _added_up(found.get(key, [])).days for key in keys}
 
     def _groups(self, only: Sequence[str] | None = None) -> list[Group]:
-        return _grouped(self._sums(only, daily=self.by == "day"), self._key)
+        return _groups(self._sums(only, daily=self.by == "day"))
 
-    def _sums(self, only: Sequence[str] | None, *, daily: bool) -> list[Sum]:
-        if self._few_by_day is not None:
-            return [each for each in self._few_by_day if only is None or self._key(each) in only]
-        return sums.sums(self.tx, self.tenant, self.wanted, self.by, only, daily=daily)
+    def _sums(self, only: Sequence[str] | None, *, daily: bool) -> dict[str, list[Sum]]:
+        if (few := self._few_by_day) is None:
+            return self._read(only, daily=daily)
+        return {key: found for key, found in few.items() if only is None or key in only}
 
     @cached_property
-    def _few_by_day(self) -> list[Sum] | None:
+    def _few_by_day(self) -> dict[str, list[Sum]] | None:
         """Where the groups are few, one reading serves both their ranking and their chart."""
-        asked = self.tx, self.tenant, self.wanted, self.by
-        if self.by == "tag" and len(tags := sums.names(*asked, limit=_FEW + 1)) <= _FEW:
-            return sums.sums(*asked, tags, daily=True)
-        return sums.sums(*asked, daily=True) if self.by == "model" else None
+        if self.by == "tag":
+            tags = sums.names(self.tx, self.tenant, self.wanted, self.by, limit=_FEW + 1)
+            return self._read(tags, daily=True) if len(tags) <= _FEW else None
+        return self._read(None, daily=True) if self.by == "model" else None
+
+    def _read(self, only: Sequence[str] | None, *, daily: bool) -> dict[str, list[Sum]]:
+        found = sums.sums(self.tx, self.tenant, self.wanted, self.by, only, daily=daily)
+        if self.by == "day":
+            return _by_key(found, lambda each: each.day.isoformat())
+        if self.by == "model":
+            return _by_key(found, lambda each: self.names[each.key])
+        return _by_key(found)
 
 
 def top_users(tx: Tx, tenant: Tenant, wanted: Filter, limit: int) -> list[Group]:
@@ -127,7 +131,7 @@ def top_users(tx: Tx, tenant: Tenant, wanted: Filter, limit: int) -> list[Group]
         to_beat = top[-1].charge if len(top) == limit else 1
         could = (user for user, most in known.most_common() if most >= max(to_beat, others))
         if batch := [user for user in could if user not in summed][:size]:
-            found = _grouped(sums.sums(tx, tenant, wanted, "user", batch), lambda each: each.key)
+            found = _groups(_by_key(sums.sums(tx, tenant, wanted, "user", batch)))
             top = _largest_first(top + found)[:limit]
             summed.update(batch)
             size *= 3
@@ -137,14 +141,23 @@ def top_users(tx: Tx, tenant: Tenant, wanted: Filter, limit: int) -> list[Group]
             return top
 
 
-def _grouped(found: Iterable[Sum], key_of: Callable[[Sum], str]) -> list[Group]:
-    """In order of their keys."""
-    counts: Counter[str] = Counter()
-    charges: Counter[str] = Counter()
+def _by_key(
+    found: Iterable[Sum], key_of: Callable[[Sum], str] = attrgetter("key")
+) -> dict[str, list[Sum]]:
+    keyed = defaultdict(list)
     for each in found:
-        counts[key := key_of(each)] += each.events
-        charges[key] += each.charge
-    return [Group(key, counts[key], charges[key]) for key in sorted(+counts)]
+        keyed[key_of(each)].append(each)
+    return keyed
+
+
+def _groups(keyed: dict[str, list[Sum]]) -> list[Group]:
+    """Those with any usage, in order of their keys."""
+    groups = []
+    for key in sorted(keyed):
+        _, _, events, charges = zip(*keyed[key], strict=True)
+        if count := sum(events):
+            groups.append(Group(key, count, sum(charges)))
+    return groups
 
 
 def _largest_first(groups: Iterable[Group]) -> list[Group]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from engine.core.database import Tx
 from engine.core.models.books import Usage
-from engine.core.models.corrections import CorrectedRow, Correction
+from engine.core.models.corrections import Correction
 from engine.core.models.guard import Budget
 from engine.core.models.invoices import Invoice
 from engine.core.models.payments import Purpose, Topup
@@ -78,7 +78,7 @@ def budget_listing(tx: Tx, tenant: Tenant) -> Listing[schemas.Budget]:
 
 
 def _usage_view(
-    row: Usage, names: ModelNames, invoice: Invoice | None, corrected: CorrectedRow | None
+    row: Usage, names: ModelNames, invoice: Invoice | None, corrected: corrections.GivenBack | None
 ) -> schemas.UsageRow:
     tokens, item = row.tokens, row.item
     return schemas.UsageRow(

@@ -13,6 +13,7 @@ from engine.reporting.summary import Breakdown, Group
 NAMED_SERIES = 5
 _MOST_DAYS, _MOST_WEEKS = 100, 80
 _STEPS = 5
+_HEIGHT = 10_000
 _MOST_LABELS = 6
 # What the days of one bar have in common.
 _BAR_OF: dict[str, Callable[[date], object]] = {
@@ -35,7 +36,7 @@ class Bar:
 @dataclass(frozen=True, slots=True)
 class Chart:
     """`series` has the groups' keys, and None for all the rest. `paths` draws each, in a box that
-    is 100 high and as wide as there are bars."""
+    is 10,000 high and as wide as there are bars."""
 
     unit: str
     series: list[str | None]
@@ -114,11 +115,13 @@ def _ticks(peak: Nanos) -> list[Nanos]:
 def _paths(bars: list[Bar], top: Nanos) -> list[str]:
     # A chart of a few days would otherwise be a few slabs.
     width = min(0.72, len(bars) / 14)
-    across, paths = f"{width:.2f}", ["" for _ in bars[0].amounts]
+    across = f"{width:.2f}"
+    paths: list[list[str]] = [[] for _ in bars[0].amounts]
     for n, bar in enumerate(bars):
-        left, base = f"{n + (1 - width) / 2:.2f}", 100.0
-        for index, amount in enumerate(bar.amounts):
-            if height := 100 * amount / top:
-                paths[index] += f"M{left} {abs(base):.2f}h{across}v-{height:.2f}h-{across}z"
-                base -= height
-    return paths
+        left, below, base = f"{n + (1 - width) / 2:.2f}", 0, _HEIGHT
+        for path, amount in zip(paths, bar.amounts, strict=True):
+            below += amount
+            if height := base - (edge := _HEIGHT - _HEIGHT * below // top):
+                path.append(f"M{left} {base}h{across}v{-height}h-{across}z")
+            base = edge
+    return ["".join(path) for path in paths]
