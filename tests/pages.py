@@ -13,7 +13,8 @@ def words(reply):
     spaced = re.sub(r"</?(a|span|strong|time|code)\b[^>]*>", "", main)
     text = " ".join(html.unescape(re.sub(r"<[^>]+>", " ", spaced)).split())
     # Jinja drops the line break after a tag, and so the space between sentences that it chooses.
-    assert not re.findall(r"\w+[a-z]\.(?:A|[A-Z][a-z]+) ", text), "sentences run together"
+    run_together = re.findall(r"\w+[a-z]\.(?:A|[A-Z][a-z]+) ", text)
+    assert not run_together, run_together
     return text
 
 
