@@ -61,6 +61,16 @@ def _paths(site: Any) -> Iterator[str]:
         ),
         "user=user-0&model=claude-opus-4-8",
     ]
+    # An end user's whole spend says least about these, so they are the hardest to rank.
+    day, cheap = f"from={today - 20 * DAY}&to={today - 20 * DAY}", "model=gemini-2.5-flash"
+    few_match = [
+        cheap,
+        "tag=tag-1",
+        "estimated=true",
+        day,
+        f"tag=tag-1&{day}",
+        f"tag=tag-1&{cheap}",
+    ]
     month = f"{today:%Y-%m}"
     for path in [
         *(
@@ -77,6 +87,8 @@ def _paths(site: Any) -> Iterator[str]:
             for by in ("user", "tag")
             for query in ("", span, "model=gpt-4o")
         ),
+        *(f"usage?by=user&{query}" for query in few_match),
+        *("usage?tag=tag-1&user=user-1900", "usage?tag=tag-1&model=claude-opus-4-8"),
         *("ledger", f"ledger?{span}", "ledger?kind=topup", "ledger?model=gpt-4o", "topup"),
         *(f"topups/{topup.id}", "statements", f"statements/{month}", f"statements/{month}.pdf"),
         *("limits", "team", "prices"),

@@ -217,7 +217,7 @@ def test_a_page_of_rows_reads_few_more_than_it_shows_under_row_security(site):
             model="model" if n % 30 == 0 else ["penny", "Penny"][n % 2],
             occurred_at=now - n * DAY / 100,
             user=f"u{n % 40}",
-            tags=[f"t{n % 25}"],
+            tags=[f"t{n % 25}", "common"],
         )
         for n in range(3000)
     )
@@ -233,6 +233,9 @@ def test_a_page_of_rows_reads_few_more_than_it_shows_under_row_security(site):
         Filter(items=("penny", "Penny")),
         Filter(user="u7"),
         Filter(tag="t3"),
+        Filter(tag="common", user="u7"),
+        Filter(tag="common", items=("model",)),
+        Filter(tag="t3", items=("penny",)),
         Filter(estimated=True),
     ]:
         with site.runtime.portal.transaction(tenant=tenant.key) as tx:

@@ -51,8 +51,10 @@ def test_the_top_end_users_under_any_filter_are_those_of_a_full_sort(site, sprea
 
     with site.runtime.portal.transaction(tenant=tenant.key, snapshot=True) as tx:
         for _ in range(80):
+            start = now.date() - chance.randrange(100) * DAY
             wanted = Filter(
-                *sorted(now.date() - chance.randrange(100) * DAY for _ in range(2)),
+                start,
+                start + chance.randrange(chance.choice([4, 100])) * DAY,
                 items=chance.choice([None, None, ("penny",), ("PENNY", "Penny")]),
                 tag=chance.choice([None, None, "a"]),
                 estimated=chance.choice([None, None, None, False, False, True]),
@@ -92,11 +94,12 @@ def thousands(site):
     ("wanted", "leaders"),
     [
         (Filter(), ["u1", "u2", "u3"]),
+        (Filter(*[utcnow().date() - 40 * DAY] * 2), ["u1", "u2", "u3"]),
         (Filter(items=("PENNY",)), ["u999", "u998", "u997"]),
         (Filter(tag="rare"), ["u999", "u998", "u997"]),
         (Filter(items=("penny",), tag="rare"), ["u999", "u998", "u997"]),
     ],
-    ids=["all", "a model", "a tag", "both"],
+    ids=["all", "a day", "a model", "a tag", "both"],
 )
 def test_the_top_end_users_of_thousands_take_few_rollups_to_find(site, thousands, wanted, leaders):
     fetched = "SELECT idx_tup_fetch FROM pg_stat_xact_all_tables WHERE relname = 'usage_rollups'"

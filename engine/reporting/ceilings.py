@@ -1,7 +1,7 @@
 """The most that each end user can have spent under a filter, without summing them all.
 
-An index keeps each monthly facet as leader boards: for one month and one item or tag, the end
-users from the largest down. Whoever is not near the top of any board cannot have spent much.
+An index keeps some facets as leader boards: for one day or month, and perhaps one item or tag, the
+end users from the largest down. Whoever is not near the top of any board cannot have spent much.
 """
 
 from collections import Counter, defaultdict
@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from engine.core.database import Tx
 from engine.core.models.tenants import Tenant
+from engine.core.periods import DAY, utcnow
 from engine.money import Nanos
 from engine.reporting import rollups
 from engine.reporting.filters import Filter
@@ -16,10 +17,13 @@ from engine.reporting.filters import Filter
 _COLUMNS = ("day", "item", *rollups.FLAGS)
 # A facet's boards, as made from the rows of the facet `all` that the filter matches.
 _BOARDS = {
-    "user_month": f"''::text, {rollups.NO_FLAGS}",
-    "user_item_month": f"item, {rollups.BY_FLAGS}",
-    "user_tag_month": f"%(tag)s::text, {rollups.NO_FLAGS}",
+    "user_day": f"day, ''::text, {rollups.NO_FLAGS}",
+    "user_month": f"{rollups.MONTH}, ''::text, {rollups.NO_FLAGS}",
+    "user_item_month": f"{rollups.MONTH}, item, {rollups.BY_FLAGS}",
+    "user_tag_month": f"{rollups.MONTH}, %(tag)s::text, {rollups.NO_FLAGS}",
 }
+# For a span this short, a whole month says too little.
+_FEW_DAYS = 4 * DAY
 
 
 class Ceilings(NamedTuple):
@@ -30,10 +34,14 @@ class Ceilings(NamedTuple):
 
 
 def of_users(tx: Tx, tenant: Tenant, wanted: Filter, depth: int) -> Ceilings:
-    """From the first `depth` on each board. No board is for both a tag and an item, so for such a
-    filter this takes whichever kind says more."""
-    facets = ["user_item_month"] if wanted.items is not None or wanted.flags else []
-    facets += [] if wanted.tag is None else ["user_tag_month"]
+    """From the first `depth` on each board. Where no kind of board fits the whole filter, this
+    takes the kind that says most."""
+    fitting = {
+        "user_day": min(wanted.until, utcnow().date() + DAY) - wanted.since <= _FEW_DAYS,
+        "user_item_month": wanted.items is not None or wanted.flags,
+        "user_tag_month": wanted.tag is not None,
+    }
+    facets = [facet for facet, fits in fitting.items() if fits]
     found = (_from_boards(tx, tenant, wanted, facet, depth) for facet in facets or ["user_month"])
     return min(found, key=lambda each: each.others)
 
@@ -45,7 +53,7 @@ def _from_boards(tx: Tx, tenant: Tenant, wanted: Filter, facet: str, depth: int)
     rows = tx.plain.tuples(
         f"""SELECT number, value, charge, at_most FROM (
                 SELECT *, row_number() OVER () FROM (
-                    SELECT DISTINCT {rollups.MONTH}, {_BOARDS[facet]} FROM {rollups.rolled("all")}
+                    SELECT DISTINCT {_BOARDS[facet]} FROM {rollups.rolled("all")}
                     WHERE value = '' AND {matching}) each
                 ) boards ({", ".join(_COLUMNS)}, number), LATERAL (
                 SELECT value, charge, at_most FROM usage_rollups

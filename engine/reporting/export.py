@@ -153,6 +153,7 @@ def _of_usage(
 ) -> Iterator[str]:
     with reader() as tx:
         last = ledger.last_number(tx, tenant.key)
+        wanted = usage.by_shortest_index(tx, tenant, wanted)
     return _chunks(
         reader,
         cells,

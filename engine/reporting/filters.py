@@ -44,6 +44,8 @@ class Filter:
     postpaid: bool | None = None
     event_id: str | None = None
     claim: Claim | None = None
+    # It changes only how the rows are found. `usage.by_shortest_index` sets it.
+    tag_leads: bool = True
 
     @property
     def since(self) -> date:
@@ -62,7 +64,8 @@ class Filter:
     @property
     def lead(self) -> type[Usage] | type[UsageTag]:
         """The table whose index has the matching rows in order of time."""
-        return UsageTag if self.tag is not None and self.event_id is None else Usage
+        by_tag = self.tag is not None and self.tag_leads and self.event_id is None
+        return UsageTag if by_tag else Usage
 
     def matching(self, tenant: Tenant) -> Select[Usage]:
         """The rows, in no order."""

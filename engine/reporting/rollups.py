@@ -24,7 +24,7 @@ FLAGS = ("metered", "estimated", "late", "postpaid")
 BY_FLAGS, NO_FLAGS = ", ".join(FLAGS), ", ".join("false" for _ in FLAGS)
 _TAGGED = "tags IS NOT NULL"
 # For each facet: its value, day, item and flags in a usage row, and which rows it covers. The
-# monthly ones spare a long span its days, and `ceilings` ranks end users by them.
+# monthly ones spare a long span its days. `ceilings` ranks end users by the last four.
 FACETS = {
     "all": (f"''::text, day, item, {BY_FLAGS}", "true"),
     "tag": (f"unnest(tags), day, item, {BY_FLAGS}", _TAGGED),

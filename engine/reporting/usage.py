@@ -14,7 +14,7 @@ from engine.core.models.tenants import Tenant
 from engine.core.paging import Page, Window, page_of
 from engine.core.queries import among, read_only
 from engine.errors import NotFound
-from engine.reporting import summary
+from engine.reporting import summary, sums
 from engine.reporting.filters import Filter, off_index
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -54,9 +54,28 @@ def in_order(
     return rows.order_by(direction(lead.occurred_at), direction(lead.id)).limit(limit)
 
 
+def by_shortest_index(tx: Tx, tenant: Tenant, wanted: Filter) -> Filter:
+    """The same filter, led by its tag only if no other index has fewer rows to go through. The
+    rollups know that for this tenant, and the planner only for all tenants together."""
+    dates = Filter(wanted.start, wanted.end)
+    indexed = ("user", "items", "estimated", "late")
+    others = [
+        replace(dates, **{name: asked}) for name in indexed if (asked := getattr(wanted, name))
+    ]
+    if wanted.lead is Usage or not others:
+        return wanted
+
+    def count(rows: Filter) -> int:
+        return sum(each.events for each in sums.sums(tx, tenant, rows, "day"))
+
+    tagged = count(replace(dates, tag=wanted.tag))
+    return replace(wanted, tag_leads=all(tagged <= count(other) for other in others))
+
+
 def page(tx: Tx, tenant: Tenant, wanted: Filter, window: Window) -> Page[Usage]:
     """The rows come without how their charges were made, which would take as long again to load."""
-    found = read_only(tx, in_order(tenant, wanted, window), *_HOW_CHARGED)
+    rows = in_order(tenant, by_shortest_index(tx, tenant, wanted), window)
+    found = read_only(tx, rows, *_HOW_CHARGED)
     return page_of(found, window, lambda row: cursor_at(row.occurred_at, row.id))
 
 

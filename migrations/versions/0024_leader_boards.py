@@ -32,7 +32,7 @@ def upgrade() -> None:
         DROP INDEX users_by_month;
         ALTER TABLE usage_rollups DROP IF EXISTS at_most;
         ALTER TABLE usage_rollups ADD at_most float8 GENERATED ALWAYS AS (
-            CASE WHEN right(facet, 6) = '_month'
+            CASE WHEN facet IN ('user_day', 'user_month', 'user_item_month', 'user_tag_month')
                 THEN 2 ^ ceil(ln(greatest(charge, 1)::float8) / ln(2) + 1e-9) END) STORED""")
     for facet, (grain, covered) in _NEW_ROWS.items():
         run(f"""

@@ -31,11 +31,11 @@ class UsageRollup(Base):
     postpaid: Mapped[bool] = mapped_column(primary_key=True)
     count: Mapped[BigInt]
     charge: Mapped[Total]
-    # In the monthly facets: the next power of two above `charge`.
+    # In the facets that rank end users: the next power of two above `charge`.
     at_most: Mapped[float | None] = mapped_column(
         Double,
         Computed(
-            "CASE WHEN right(facet, 6) = '_month' "
+            "CASE WHEN facet IN ('user_day', 'user_month', 'user_item_month', 'user_tag_month') "
             "THEN 2 ^ ceil(ln(greatest(charge, 1)::float8) / ln(2) + 1e-9) END"
         ),
     )
