@@ -9,7 +9,7 @@ import pytest
 from engine.core.periods import DAY, month_of, previous_month, utcnow
 from engine.payments import settlement
 from engine.reporting import business, summary
-from engine.reporting.filters import NO_USER, Filter
+from engine.reporting.filters import Filter
 from engine.reporting.revenue import RevenueReader
 from tests.harness import turn, usd
 from tests.payments.helpers import refund
@@ -61,7 +61,8 @@ def test_the_top_end_users_under_any_filter_are_those_of_a_full_sort(site, sprea
             )
             limit, charges = chance.choice([1, 2, 7]), Counter()
             for each in filter(partial(matches, wanted), spent):
-                charges[each["user"] or NO_USER] += each["tokens"]["input"] * 1000
+                charges[each["user"]] += each["tokens"]["input"] * 1000
+            del charges[None]
             found = summary.top_users(tx, tenant, wanted, limit)
 
             expected = sorted(charges.items(), key=lambda each: (-each[1], each[0]))[:limit]

@@ -71,7 +71,7 @@ def standings(
         span = budget.span(today)
         if budget.end_user == EACH_USER:
             # Whoever is nearest the cap has either spent the most or has a hold.
-            top = summary.top_users(tx, tenant, Filter(span[0], span[1] - DAY), NEAREST_SHOWN + 1)
+            top = summary.top_users(tx, tenant, Filter(span[0], span[1] - DAY), NEAREST_SHOWN)
             people[span] |= {*held, *(group.key for group in top)}
         else:
             people[span].add(budget.end_user)

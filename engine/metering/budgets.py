@@ -63,7 +63,7 @@ _SPENT = f"""
     WHERE %(whole)s AND value = '' AND day >= %(start)s AND day < %(end)s
     UNION ALL
     SELECT CASE WHEN grouping(value) = 1 THEN '' ELSE nullif(value, '') END, sum(charge)
-    FROM {rollups.unrolled("user_day")} WHERE day >= %(start)s AND day < %(end)s
+    FROM {rollups.unrolled("user")} WHERE day >= %(start)s AND day < %(end)s
     GROUP BY ROLLUP (value)"""
 
 

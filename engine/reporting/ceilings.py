@@ -62,7 +62,7 @@ def _from_boards(tx: Tx, tenant: Tenant, wanted: Filter, facet: str, depth: int)
                 ORDER BY at_most DESC LIMIT {rollups.few("depth")}) leaders
             UNION ALL
             SELECT NULL, end_user, sum(charge), NULL FROM {rollups.ABOVE_MARK}
-            WHERE {matching} {tagged} GROUP BY end_user""",
+            WHERE end_user <> '' AND {matching} {tagged} GROUP BY end_user""",
         params | {"tenant": tenant.key, "tag": wanted.tag, "depth": depth},
     )
     bounds: dict[int, list[float]] = defaultdict(list)

@@ -22,19 +22,20 @@ def user_and_tag(user: str, tag: str) -> str:
 
 FLAGS = ("metered", "estimated", "late", "postpaid")
 BY_FLAGS, NO_FLAGS = ", ".join(FLAGS), ", ".join("false" for _ in FLAGS)
-_TAGGED = "tags IS NOT NULL"
-# For each facet: its value, day, item and flags in a usage row, and which rows it covers. The
-# monthly ones spare a long span its days. `ceilings` ranks end users by the last four.
+_TAGGED, _NAMED = "tags IS NOT NULL", "end_user <> ''"
+# For each facet: its value, day, item and flags in a usage row, and which rows it covers.
 FACETS = {
     "all": (f"''::text, day, item, {BY_FLAGS}", "true"),
     "tag": (f"unnest(tags), day, item, {BY_FLAGS}", _TAGGED),
     "user": (f"end_user, day, item, {BY_FLAGS}", "true"),
     "user_tag": (f"{user_and_tag('end_user', 'unnest(tags)')}, day, item, {BY_FLAGS}", _TAGGED),
-    "user_day": (f"end_user, day, ''::text, {NO_FLAGS}", "true"),
-    "user_month": (f"end_user, {MONTH}, ''::text, {NO_FLAGS}", "true"),
-    "user_item_month": (f"end_user, {MONTH}, item, {BY_FLAGS}", "true"),
+    # The rest are coarser, for reading many end users at once, and `ceilings` ranks by them. Usage
+    # that names none is only one group, and would pay for them in every fold.
+    "user_day": (f"end_user, day, ''::text, {NO_FLAGS}", _NAMED),
+    "user_month": (f"end_user, {MONTH}, ''::text, {NO_FLAGS}", _NAMED),
+    "user_item_month": (f"end_user, {MONTH}, item, {BY_FLAGS}", _NAMED),
     # Here the tag takes the item's place.
-    "user_tag_month": (f"end_user, {MONTH}, unnest(tags), {NO_FLAGS}", _TAGGED),
+    "user_tag_month": (f"end_user, {MONTH}, unnest(tags), {NO_FLAGS}", f"{_NAMED} AND {_TAGGED}"),
 }
 GRAIN = f"value, day, item, {BY_FLAGS}"
 # What the rollups take from a usage row. Usage that names no end user has the empty name.
@@ -114,7 +115,7 @@ def within(
 def users_in(tx: Tx, spans: list[Span]) -> dict[int, list[str]]:
     """The end users that each tenant's rows name."""
     named = f"""SELECT tenant, array_agg(DISTINCT end_user) FROM ({SPANNED}) spanned
-                WHERE end_user <> '' GROUP BY tenant"""
+                WHERE {_NAMED} GROUP BY tenant"""
     return dict(tx.plain.tuples(named, span_params(spans)))
 
 

@@ -12,7 +12,7 @@ from engine.core.database import Tx
 from engine.core.models.tenants import Tenant
 from engine.money import Nanos
 from engine.reporting import ceilings, sums
-from engine.reporting.filters import Filter
+from engine.reporting.filters import NO_USER, Filter
 from engine.reporting.model_names import ModelNames
 from engine.reporting.sums import By, Sum
 
@@ -72,7 +72,8 @@ class Breakdown:
         if self.by == "day":
             return sorted(self._groups(), key=lambda group: group.key, reverse=True)[:limit]
         if self.by == "user" and limit and self.wanted.user is self.wanted.event_id is None:
-            return top_users(self.tx, self.tenant, self.wanted, limit)
+            named = top_users(self.tx, self.tenant, self.wanted, limit)
+            return _largest_first([*named, *self._groups([NO_USER])])[:limit]
         return _largest_first(self._groups())[:limit]
 
     def listed(self, after: str | None, limit: int) -> list[Group]:
@@ -122,7 +123,8 @@ class Breakdown:
 
 
 def top_users(tx: Tx, tenant: Tenant, wanted: Filter, limit: int) -> list[Group]:
-    """Users are summed in order of their ceilings, until no other could reach the list."""
+    """End users are summed in order of their ceilings, until no other could reach the list. It
+    leaves out the usage that names none."""
     top: list[Group] = []
     summed: set[str] = set()
     size, depth = 2 * limit, 8 * limit

@@ -79,9 +79,10 @@ def names(
     after: str | None = None,
     limit: int | None = None,
 ) -> list[str]:
-    """The tags, or the end users, that may have usage in the filter's days, in order."""
+    """The tags, or the end users, that may have usage in the filter's days, in order. `NO_USER`
+    comes first, and does not count against the limit."""
     facet, since = ("tag", wanted.since) if by == "tag" else ("user_month", month_of(wanted.since))
-    return tx.plain.column(
+    found = tx.plain.column(
         f"""SELECT DISTINCT value FROM {rollups.facts(facet)}
             WHERE day >= %(since)s AND day < %(until)s {"" if after is None else "AND value > %(after)s"}
             ORDER BY value LIMIT %(limit)s""",
@@ -93,6 +94,7 @@ def names(
             "limit": limit,
         },
     )
+    return [NO_USER, *found] if by == "user" and after is None else found
 
 
 def _terms(
@@ -114,18 +116,25 @@ def _terms(
             return [term("all", {"": ""})]
         return [term("tag", {tag: key("", tag) for tag in tags})]
 
-    named = {user: key(user) for user in users}
+    def in_detail(whose: Sequence[str]) -> _Term:
+        if tags is None:
+            return term("user", {user: key(user) for user in whose})
+        pairs = _pairs(tx, whose, tags) if whose else []
+        return term("user_tag", {value: key(user, tag) for value, user, tag in pairs})
+
     by_item = by == "model" or wanted.items is not None or wanted.flags
-    if tags is None:
-        days = term("user" if by_item else "user_day", named)
-        months = term("user_item_month" if by_item else "user_month", named)
+    if tags is not None and (by_item or by == "tag"):
+        return [in_detail(users)]
+    # The coarser facets have only the usage that names an end user.
+    named = {user: key(user) for user in users if user != NO_USER}
+    if tags is not None:
+        days, months = in_detail([*named]), replace(term("user_tag_month", named), items=tags)
+    elif by_item:
+        days, months = term("user", named), term("user_item_month", named)
     else:
-        pairs = _pairs(tx, users, tags)
-        days = term("user_tag", {value: key(user, tag) for value, user, tag in pairs})
-        if by_item or by == "tag":
-            return [days]
-        months = replace(term("user_tag_month", named), items=tags)
-    return [days] if daily else _by_months(days, months)
+        days, months = term("user_day", named), term("user_month", named)
+    nobody = in_detail([NO_USER] if NO_USER in users else [])
+    return [nobody, *([days] if daily else _by_months(days, months))]
 
 
 def _by_months(days: _Term, months: _Term) -> list[_Term]:

@@ -12,7 +12,7 @@ from engine.invoicing import invoices
 from engine.money import Nanos
 from engine.payments import auto_topup
 from engine.reporting import summary
-from engine.reporting.filters import NO_USER, Filter
+from engine.reporting.filters import Filter
 from portal.web import charts
 from portal.web.access import Access, asked, for_tenant
 from portal.web.customer import usage_filters
@@ -48,7 +48,7 @@ def page(access: Access) -> str:
         by_model = summary.Breakdown(tx, tenant, names, period, "model")
         totals, models = by_model.totals(), by_model.ranked()
         chart = charts.of_breakdown(by_model, models, totals.days, start, today)
-        users = summary.top_users(tx, tenant, period, _TOP_USERS + 1)
+        users = summary.top_users(tx, tenant, period, _TOP_USERS)
     rate = _daily_rate(totals.days, tenant, now)
     return render_template(
         "tenant/overview.html",
@@ -62,7 +62,7 @@ def page(access: Access) -> str:
         ever_used=bool(names.canonical),
         chart=chart,
         models=models,
-        users=[user for user in users if user.key != NO_USER][:_TOP_USERS],
+        users=users,
         rate=rate,
         days_left=max(auto.wallet.available - auto.wallet.unpaid, 0) // rate if rate else None,
     )
