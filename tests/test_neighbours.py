@@ -4,7 +4,8 @@ import asyncio
 import json
 import socket
 import threading
-from collections import Counter
+import time
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -286,6 +287,33 @@ def test_a_single_turn_does_not_wait_for_another_tenants_batch():
     finish.set()
     queue.close()
     assert (done[0], sorted(done[1:])) == ("single", ["batch", "its own next"])
+
+
+def test_the_last_few_of_a_batch_share_the_next_commit():
+    groups, done, finish = [], [], defaultdict(threading.Event)
+
+    def apply(items, wait):
+        groups.append([item.tenant for item in items])
+        finish[items[0].tenant].wait(60)
+        return [Released(False)] * len(items)
+
+    def batch(*tenants):
+        queue.submit([Release(tenant, str(n)) for n, tenant in enumerate(tenants)], tenants[0])
+
+    queue = Committer(apply, done.extend)
+    for tenants in (["a"] * 100, ["b"] * 99 + ["a"]):
+        batch(*tenants)
+        eventually(lambda tenants=tenants: tenants[0] in [group[0] for group in groups])
+    finish["a"].set()
+    eventually(lambda: done)
+    # Time for a commit of the one item that had to wait for its wallet, were one to start.
+    time.sleep(0.1)
+    batch(*["c"] * 100)
+    eventually(lambda: len(groups) > 2)
+    finish["b"].set()
+    queue.close()
+
+    assert ([len(group) for group in groups], len(done)) == ([100, 99, 101], 3)
 
 
 @pytest.mark.filterwarnings("error")

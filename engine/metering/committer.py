@@ -14,7 +14,7 @@ MAX_GROUP = 1_000
 PATIENCE_SECONDS = 4.0
 # A second commit starts beside the first once the two have this many items between them. Python
 # then prepares one group while PostgreSQL writes another, and a single turn does not wait for
-# someone's batch. Fewer items than this are cheaper in one commit.
+# someone's batch. Fewer items than this are cheaper in one commit, as are the last few of a batch.
 _TWO_COMMITS_FROM = 64
 
 _FULL = Refused("unavailable", "too much is waiting to be committed; sending again is safe")
@@ -78,7 +78,7 @@ class Committer:
                     self._queues.setdefault(item.tenant, []).append((item, submission, index))
             accepted = submission.left
             self._queued += accepted
-            if self._worth_a_commit(self._queued):
+            if self._enough(self._queued):
                 self._work.notify()
         if not accepted:
             self._on_done([submission])
@@ -91,8 +91,17 @@ class Committer:
         for thread in self._threads:
             thread.join(2 * PATIENCE_SECONDS)
 
-    def _worth_a_commit(self, items: int) -> bool:
+    def _enough(self, items: int) -> bool:
         return items > 0 and (not self._committing or self._committing + items >= _TWO_COMMITS_FROM)
+
+    def _worth_a_commit(self, ready: list[str]) -> bool:
+        queues = [self._queues[tenant] for tenant in ready]
+        items = sum(map(len, queues))
+        if self._committing and items < _TWO_COMMITS_FROM:
+            requests = (submission for queue in queues for _, submission, _ in queue)
+            if all(len(each.outcomes) >= _TWO_COMMITS_FROM for each in requests):
+                return False
+        return self._enough(items)
 
     def _run(self) -> None:
         while group := self._take():
@@ -110,9 +119,9 @@ class Committer:
                 ready = [
                     t for t in self._queues if t not in self._retry_at and t not in self._in_hand
                 ]
-                if self._worth_a_commit(sum(len(self._queues[tenant]) for tenant in ready)):
+                if self._worth_a_commit(ready):
                     group = self._group(ready)
-                    if self._worth_a_commit(self._queued):
+                    if self._enough(self._queued):
                         self._work.notify()
                     return group
                 self._work.wait(min(self._retry_at.values()) - now if self._retry_at else None)
