@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import secrets
 import shutil
 import threading
 from collections import Counter
@@ -219,7 +220,7 @@ def test_a_change_waits_out_a_long_read_and_fails_no_debit(new_site, next_releas
 def test_a_pin_during_a_backup_asks_for_no_lock_until_that_ends(new_site, tmp_path, monkeypatch):
     site, copying, finish = new_site(), threading.Event(), threading.Event()
     monkeypatch.setattr(backup, "_BLOCK_BYTES", 1)
-    site.sql("CREATE ROLE lodger_" + (lodger := tmp_path.parent.name.replace("-", "_")))
+    site.sql("CREATE ROLE lodger_" + (lodger := secrets.token_hex(4)))
     site.sql(f"CREATE TABLE theirs (n int); ALTER TABLE theirs OWNER TO lodger_{lodger}")
 
     def slowly(size):
