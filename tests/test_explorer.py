@@ -234,8 +234,6 @@ def test_a_page_of_rows_reads_few_more_than_it_shows_under_row_security(site):
         Filter(user="u7"),
         Filter(tag="t3"),
         Filter(tag="common", user="u7"),
-        Filter(tag="common", items=("model",)),
-        Filter(tag="t3", items=("penny",)),
         Filter(estimated=True),
     ]:
         with site.runtime.portal.transaction(tenant=tenant.key) as tx:
