@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import psycopg
 from sqlalchemy import NullPool, exc
 
-from engine.core.database import Tx, is_outage, new_engine, unavailable
+from engine.core.database import Tx, cause_of, is_outage, new_engine, unavailable
 from engine.errors import Misconfigured, Unavailable
 
 # Changes to the schema hold this alone, and a backup shares it. Debits never ask for it.
@@ -63,7 +63,7 @@ def between_debits[T](tx: Tx, change: Callable[[], T]) -> T:
             tx.plain.run("LOCK TABLE wallets IN EXCLUSIVE MODE")
             return change()
         except (psycopg.Error, exc.DBAPIError) as error:
-            if not isinstance(getattr(error, "orig", error), _BLOCKED):
+            if not isinstance(cause_of(error), _BLOCKED):
                 raise
         tx.plain.command("ROLLBACK TO SAVEPOINT attempt")
         if pause == 1:

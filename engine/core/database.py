@@ -220,7 +220,7 @@ class Database:
         except (psycopg.Error, exc.DBAPIError, exc.TimeoutError) as error:
             if not is_outage(error):
                 raise
-            if getattr(_cause(error), "sqlstate", None) in _STORAGE_ERRORS:
+            if getattr(cause_of(error), "sqlstate", None) in _STORAGE_ERRORS:
                 self._storage_failed_at = time.monotonic()
             raise unavailable(error) from error
 
@@ -279,7 +279,7 @@ def _set_all(settings: tuple[tuple[str, str], ...]) -> str:
     return f"SELECT WHERE {' || '.join(calls)} IS NULL"
 
 
-def _cause(error: Exception) -> object:
+def cause_of(error: Exception) -> object:
     """The driver's own error, which SQLAlchemy may have wrapped."""
     return getattr(error, "orig", error)
 
@@ -287,12 +287,15 @@ def _cause(error: Exception) -> object:
 def is_outage(error: Exception) -> bool:
     """Whether the statement was not to blame. PostgreSQL also ends a connection whose process was
     paused in a transaction, with an error that the driver calls internal."""
-    cause = _cause(error)
+    cause = cause_of(error)
     ended = isinstance(cause, psycopg.Error) and cause.diag.severity_nonlocalized == "FATAL"
     return ended or isinstance(cause, psycopg.OperationalError | exc.TimeoutError)
 
 
-def unavailable(error: Exception) -> Unavailable:
+def reason_of(error: Exception) -> str:
     """The driver's own first line, without the statement that SQLAlchemy adds to it."""
-    reason = str(_cause(error)).strip().partition("\n")[0]
-    return Unavailable(f"the database did not answer: {reason}")
+    return str(cause_of(error)).strip().partition("\n")[0]
+
+
+def unavailable(error: Exception) -> Unavailable:
+    return Unavailable(f"the database did not answer: {reason_of(error)}")

@@ -8,7 +8,7 @@ from datetime import timedelta
 from sqlalchemy import delete, func, inspect, select
 from sqlalchemy.dialects.postgresql import insert
 
-from engine.core.database import Database, Tx
+from engine.core.database import Database, Tx, reason_of
 from engine.core.models.deployment import SetAside
 from engine.errors import Unavailable
 
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 def note(tx: Tx, job: str, tenant_key: int, subject: str, error: Exception) -> None:
     log.error("%s: %s is set aside", job, subject, exc_info=error)
-    reason = str(getattr(error, "orig", error)).strip().partition("\n")[0]
+    reason = reason_of(error)
     latest = {"problem": (reason or type(error).__name__)[:500], "tried_at": func.now()}
     new = insert(SetAside).values(job=job, tenant_key=tenant_key, subject=subject, **latest)
     tx.execute(new.on_conflict_do_update(index_elements=inspect(SetAside).primary_key, set_=latest))
