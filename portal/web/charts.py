@@ -36,13 +36,14 @@ class Bar:
 @dataclass(frozen=True, slots=True)
 class Chart:
     """`series` has the groups' keys, and None for all the rest. `paths` draws each, in a box that
-    is 10,000 high and as wide as there are bars."""
+    is `height` high and as wide as there are bars."""
 
     unit: str
     series: list[str | None]
     bars: list[Bar]
     ticks: list[Nanos]
     paths: list[str]
+    height: int = _HEIGHT
 
 
 def of_breakdown(
